@@ -1,0 +1,5 @@
+import sys
+
+from fs_stepwise.cli import main
+
+sys.exit(main())

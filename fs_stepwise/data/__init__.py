@@ -1,0 +1,1 @@
+"""Readers for each format, and the division of their samples among clients."""

@@ -1,0 +1,89 @@
+"""Samples as read from a file, and as divided among clients."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fs_stepwise.errors import StepwiseError
+from fs_stepwise.federation.jobs import SPLITS, Population
+
+Array = NDArray[Any]
+MAX_CLIENT_SAMPLES = 4_000_000
+MAX_CLIENTS = 1_000_000
+MAX_CLASSES = 10_000
+
+
+class Samples(NamedTuple):
+    x: Any
+    """An array with samples first, or a table."""
+    y: Array
+    owners: Array | None = None
+    """Each sample's writer or client, if the source says."""
+    held_out: Array | None = None
+    """Which samples the source keeps for testing, if it says."""
+
+
+@dataclass(frozen=True)
+class FederatedData:
+    """All clients' samples in one array, sorted by split and then by client."""
+
+    x: Array
+    y: Array
+    counts: Array
+    """[split, client]."""
+    classes: int
+    """0 for regression."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    """How `x` was made from the source, for preparing new samples in the same way."""
+
+    @classmethod
+    def assemble(
+        cls, x: Array, y: Array, split: Array, client: Array, classes: int, preprocessing: dict[str, Any]
+    ) -> FederatedData:
+        """Sort samples by their `split` (0 to 2) and `client` (0 upwards)."""
+        clients = int(client.max()) + 1
+        place = split * clients + client
+        counts = np.bincount(place, minlength=3 * clients).reshape(3, clients)
+        if counts.max() > MAX_CLIENT_SAMPLES:
+            raise StepwiseError(f"a client has more than the limit of {MAX_CLIENT_SAMPLES:,} samples")
+        order = np.argsort(place, kind="stable")
+        labels = y[order].astype(np.int64 if classes else np.float32)
+        return cls(x[order], labels, counts, classes, preprocessing)
+
+    @cached_property
+    def starts(self) -> Array:
+        return self.counts.cumsum().reshape(3, -1) - self.counts
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of each split's samples and of their division among clients."""
+        hashes = {}
+        for name, start, counts in zip(SPLITS, self.starts[:, 0], self.counts):
+            digest = hashlib.sha256(counts.tobytes())
+            for array in (self.x, self.y):
+                digest.update(np.ascontiguousarray(array[start : start + counts.sum()]).data)
+            hashes[name] = digest.hexdigest()[:16]
+        return hashes
+
+    def population(self, by_epoch: bool, smallest_batch: int) -> Population:
+        train, val, test = self.counts.tolist()
+        return Population(train, val, test, by_epoch, smallest_batch)
+
+    def rows(self, clients: Sequence[int], splits: Sequence[str]) -> tuple[Array, Array, Array]:
+        """Return the rows of each split and client in turn, whose each is, and their counts."""
+        index = np.ix_([SPLITS.index(split) for split in splits], np.array(clients, int))
+        starts, counts = self.starts[index].ravel(), self.counts[index].ravel()
+        owners = np.repeat(np.arange(len(counts)), counts)
+        return np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners], owners, counts
+
+    def part(self, client: int, split: str) -> tuple[Array, Array]:
+        start = self.starts[SPLITS.index(split), client]
+        end = start + self.counts[SPLITS.index(split), client]
+        return self.x[start:end], self.y[start:end]

@@ -1,0 +1,112 @@
+"""Runs on the embedded engine."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from yacs.config import CfgNode
+
+from fs_stepwise.config import read_options
+from fs_stepwise.data.dataset import FederatedData
+from fs_stepwise.data.load import load_data
+from fs_stepwise.engine.backend import Engine
+from fs_stepwise.engine.models import build_model
+from fs_stepwise.engine.task import Optimiser, Task
+from fs_stepwise.errors import StepwiseError, choose, suggestion
+from fs_stepwise.federation.clock import RealClock
+from fs_stepwise.files import write_text
+from fs_stepwise.modules import has_dropout
+from fs_stepwise.options import SHARED, Options
+from fs_stepwise.runs.plan import Federation, Plan, data_source, model_outputs
+from fs_stepwise.runs.run import Run, new_folder
+from fs_stepwise.weights import Store
+
+
+def run(config: CfgNode, model: Callable[[], nn.Module] | None = None) -> dict[str, Any]:
+    """Tune and train, write a run folder, and return its `result.json` with the `folder` added.
+
+    `model` makes any torch module to use in place of `model.type`.
+    """
+    options = read_options(config)
+    engine = make_engine(options, model)
+    active = Run(make_plan(options, engine), engine.new_store(), engine.learner.device)
+    if options["stepwise.resume"]:
+        active.open(Path(options["stepwise.resume"]))
+    else:
+        name = options["expname"] or f"stepwise_{options['model.type']}_on_{options['data.type']}"
+        folder = new_folder(Path(options["outdir"] or "exp"), name)
+        write_text(folder / "config.yaml", config.dump())
+        active.open(folder)
+    with active.guard():
+        while not active.done:
+            active.deliver(engine.run(active.store, active.take()))
+        return {**active.finish(engine.task.data.preprocessing), "folder": str(active.folder)}
+
+
+def step_together(engine: Engine, clocks: Sequence[RealClock]) -> list[Store]:
+    """Run independent coordinators to their ends, in memory, with their jobs batched together."""
+    stores = [engine.new_store() for _ in clocks]
+    for clock in clocks:
+        clock.coordinator.start()
+    while going := [pair for pair in zip(stores, clocks) if not pair[1].coordinator.done]:
+        reports = engine.run_many([(store, clock.take()) for store, clock in going])
+        for (_, clock), own in zip(going, reports):
+            clock.deliver(own, 0.0)
+    return stores
+
+
+def make_plan(options: Options, engine: Engine) -> Plan:
+    fingerprints, size = engine.task.data.fingerprints, 4 * engine.layout.size
+    return Plan(options, Federation("engine", engine.population, fingerprints, size, has_dropout(engine.model)))
+
+
+def make_engine(options: Options, model: Callable[[], nn.Module] | None = None) -> Engine:
+    return Engine(make_task(options, load_data(data_source(options)), model))
+
+
+def make_task(options: Options, data: FederatedData, model: Callable[[], nn.Module] | None = None) -> Task:
+    shape, outputs = data.x.shape[1:], model_outputs(options, data.classes)
+    sizes = (options[f"model.{name}"] for name in ("hidden", "layer", "dropout"))
+    decay = options["fedopt.annealing_gamma"], options["fedopt.annealing_step_size"]
+    return Task(
+        data,
+        model or partial(build_model, options["model.type"], shape, outputs, *sizes),
+        by_epoch=options["train.batch_or_epoch"] == "epoch",
+        shuffle=options["dataloader.shuffle"],
+        clip=max(0.0, options["grad.grad_clip"]),
+        optimiser=_optimiser(options, "train.optimizer"),
+        server=_optimiser(options, "fedopt.optimizer") if options["fedopt.use"] else None,
+        server_decay=decay if options["fedopt.annealing"] else (1.0, 1),
+        device=_device(options),
+        precision=options["stepwise.precision"],
+        memory_mb=options["stepwise.memory_mb"],
+        threads=options["stepwise.threads"],
+    )
+
+
+def _optimiser(options: Options, section: str) -> Optimiser:
+    kinds = {name: kind for name, kind in vars(torch.optim).items() if hasattr(kind, "step")}
+    name = choose(f"{section}.type", options[f"{section}.type"], kinds.keys() - {"Optimizer", "LBFGS", "SparseAdam"})
+    known = [f"{section}.{argument}" for argument in inspect.signature(kinds[name]).parameters]
+    arguments = {}
+    for key, value in options.items():
+        if key.startswith(section) and key != f"{section}.type" and (value or key not in SHARED):
+            if key not in known:
+                raise StepwiseError(f"unknown config key {key!r} for {name}{suggestion(key, known)}")
+            if key not in SHARED:
+                arguments[key.removeprefix(f"{section}.")] = value
+    return Optimiser(name, arguments)
+
+
+def _device(options: Options) -> str:
+    if not (options["use_gpu"] and torch.cuda.is_available()):
+        return "cpu"
+    if options["device"] >= torch.cuda.device_count():
+        raise StepwiseError(f"device is {options['device']}, but there are {torch.cuda.device_count()} GPUs")
+    return f"cuda:{max(0, options['device'])}"

@@ -1,0 +1,1 @@
+"""The embedded back end: many settings, seeds and clients trained at once in PyTorch."""

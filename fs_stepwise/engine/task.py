@@ -1,0 +1,94 @@
+"""What the engine trains: a model, the clients' data and the parts of the algorithm that stay fixed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fs_stepwise.data.dataset import FederatedData
+from fs_stepwise.engine.batches import Batches, Lane, plan_batches
+from fs_stepwise.weights import Layout
+
+Measure = Callable[[Tensor, Tensor], Tensor]
+"""Maps a batch of outputs and targets to their mean, as `torch.nn.functional.cross_entropy` does."""
+
+
+class Optimiser(NamedTuple):
+    """A class in `torch.optim`, and its arguments other than those in a `Setting`."""
+
+    name: str = "SGD"
+    arguments: Mapping[str, Any] = {}
+
+    @property
+    def plain_sgd(self) -> bool:
+        return self.name == "SGD" and not self.arguments
+
+
+@dataclass(frozen=True)
+class Task:
+    data: FederatedData
+    make_model: Callable[[], nn.Module]
+    by_epoch: bool = True
+    shuffle: bool = True
+    clip: float = 0.0
+    """The largest gradient norm; 0 for no clipping."""
+    optimiser: Optimiser = field(default_factory=Optimiser)
+    server: Optimiser | None = None
+    """FedOpt's optimiser; None for FedAvg."""
+    server_decay: tuple[float, int] = (1.0, 1)
+    """FedOpt's step size is multiplied by the first number once in so many steps."""
+    sets_dropout: bool = True
+    """Whether `Setting.dropout` replaces the model's own rates."""
+    device: str = "cpu"
+    precision: str = "float32"
+    memory_mb: int = 1024
+    threads: int = 0
+    """0 for as many as torch would use."""
+    fast: bool = True
+    """False forces the plain path, against which the fast ones are tested."""
+
+    def loss(self, outputs: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+        if self.data.classes:
+            return F.cross_entropy(outputs, targets, reduction=reduction)
+        return F.mse_loss(outputs.view_as(targets), targets, reduction=reduction)
+
+
+class Trained(NamedTuple):
+    lanes: Sequence[int]
+    """Positions in the list of lanes."""
+    updates: Tensor
+    """One row for each."""
+    losses: Sequence[float]
+    """Each one's validation loss per sample, where it was asked for."""
+
+
+class Learner(ABC):
+    """One way to compute local training and evaluation, with the data kept on the device."""
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        self.task = task
+        self.layout = Layout(model)
+        self.device = torch.device(task.device)
+        self.x = torch.from_numpy(task.data.x).to(self.device)
+        self.y = torch.from_numpy(task.data.y).to(self.device)
+
+    @abstractmethod
+    def train(self, models: Sequence[Tensor], lanes: Sequence[Lane]) -> Iterator[Trained]:
+        """Train each lane, a few at a time, in an order that depends on the lanes alone."""
+
+    @abstractmethod
+    def evaluate(self, models: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, int, Tensor]]:
+        """Yield blocks as (first model, first row, [models, loss or hit, rows])."""
+
+    def batches(self, lanes: Sequence[Lane], width: int) -> Batches:
+        data = self.task.data
+        return plan_batches(lanes, data.starts[0], data.counts[0], width, self.task.shuffle)
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, device=self.device)

@@ -1,0 +1,39 @@
+"""The one error type that users see, and helpers that word it."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Collection, Iterable
+from types import ModuleType
+
+
+class StepwiseError(Exception):
+    """A problem that the user can fix. Commands print it as one line."""
+
+    def __str__(self) -> str:
+        return " ".join(super().__str__().split())
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a hint that names the known word nearest to `name`, if any is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+def choose(key: str, value: str, known: Collection[str]) -> str:
+    """Return the spelling in `known` of `value`, whatever its letter case."""
+    for name in known:
+        if name.lower() == str(value).lower():
+            return name
+    raise StepwiseError(
+        f"{key} is {value!r}{suggestion(str(value), known)}; choose from {', '.join(known)}"
+    )
+
+
+def require(module: str, package: str) -> ModuleType:
+    """Import an optional library, or name the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise StepwiseError(f"{error}; install it with: pip install '{package}'") from error

@@ -1,0 +1,1 @@
+"""Who trains what, when, and at what cost. Nothing here touches a tensor."""

@@ -1,0 +1,24 @@
+"""Random keys: every random choice is a pure function of the run's seed and a purpose."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+
+
+def random_key(*parts: int | str) -> int:
+    """Return a 48-bit key, the same in every process and exact in JSON."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest(), "big")
+
+
+def random_share(*parts: int | str) -> float:
+    """Return a uniform number in [0, 1)."""
+    return random_key(*parts) / 2**48
+
+
+def sample_clients(seed: int, turn: int, population: int, size: int) -> tuple[int, ...]:
+    """Draw `size` clients uniformly, in time that follows `size`."""
+    if size >= population:
+        return tuple(range(population))
+    generator = random.Random(random_key(seed, "cohort", turn))
+    return tuple(sorted(generator.sample(range(population), size)))

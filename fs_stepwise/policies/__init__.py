@@ -1,0 +1,1 @@
+"""Policies decide from feedback what to try next."""

@@ -1,0 +1,222 @@
+"""From checked options to the objects that make a run. Whatever can be refused is refused here."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fs_stepwise.data.load import Source
+from fs_stepwise.errors import StepwiseError, choose, suggestion
+from fs_stepwise.federation.clock import RealClock, VirtualClock
+from fs_stepwise.federation.coordinator import Coordinator
+from fs_stepwise.federation.devices import PROFILES, Devices, slowness
+from fs_stepwise.federation.groups import Grouping, SpeedGroups
+from fs_stepwise.federation.jobs import Population
+from fs_stepwise.federation.schedule import Schedule, read_schedule
+from fs_stepwise.federation.turn import Policy
+from fs_stepwise.options import Options
+from fs_stepwise.policies.auto import Auto
+from fs_stepwise.policies.fixed import Fixed
+from fs_stepwise.policies.paper import Paper
+from fs_stepwise.policies.replay import Replay
+from fs_stepwise.searchers import make_searcher
+from fs_stepwise.setting import BATCH_SIZE, DROPOUT, FIELDS, Setting
+from fs_stepwise.space import Space, load_space
+
+# Keys that say where or how fast a run happens, and so may differ when it is resumed.
+_INCIDENTAL = (
+    *("outdir", "expname", "verbose", "use_gpu", "device", "data.file_path", "data.root"),
+    *("stepwise.resume", "stepwise.threads", "stepwise.timeout", "stepwise.space"),
+    *("stepwise.schedule", "stepwise.devices.profile"),
+)
+# Keys outside a `Setting` that change what a schedule trains.
+_TRAINING = ("model.", "train.", "grad.", "fedprox.", "fedopt.", "criterion.", "dataloader.")
+
+
+class Federation(NamedTuple):
+    """What a back end tells a run about its clients and its model."""
+
+    backend: str
+    population: Population
+    fingerprints: Mapping[str, str]
+    """A hash of each split."""
+    model_bytes: int
+    has_dropout: bool
+    simulated: bool = True
+    devices: Devices | None = None
+    """Speeds that take the place of `stepwise.devices`."""
+
+
+class Plan:
+    def __init__(self, options: Options, federation: Federation) -> None:
+        self.options = options
+        self.federation = federation
+        self.clients = len(federation.population.train)
+        self.cohort = cohort_size(options, self.clients)
+        self.setting = base_setting(options)
+        self.policy = options["stepwise.policy"]
+        if not any(federation.population.val):
+            raise StepwiseError("no client has validation data to tune on; see data.splits")
+        self.space = search_space(options) if self.policy in ("auto", "paper") else Space()
+        check_space(self.space, self.setting, options, federation)
+        self.context = {
+            "train_data": federation.fingerprints["train"],
+            **{k: v for k, v in options.items() if k.startswith(_TRAINING) and k not in FIELDS},
+        }
+        self.schedule = self._schedule()
+        self.devices = federation.devices or simulated_devices(options, self.clients)
+        if self.schedule:  # every client named in it must answer
+            devices = self.devices
+            self.devices = Devices(devices.computation, devices.communication, [0.0] * self.clients)
+
+    def identity(self) -> dict[str, Any]:
+        """Return all that must be the same for a run to be resumed."""
+        return {
+            "back end": self.federation.backend,
+            **{f"{split} data": value for split, value in self.federation.fingerprints.items()},
+            **{key: value for key, value in self.options.items() if key not in _INCIDENTAL},
+            "stepwise.space": {key: vars(dimension) for key, dimension in self.space.items()},
+            "stepwise.schedule": _digest(self.schedule),
+            "device speeds": _digest(self.devices),
+        }
+
+    def clock(self) -> RealClock:
+        """Return a clock around a new coordinator that has not started."""
+        options, population = self.options, self.federation.population
+        groups = options["stepwise.groups"]
+        grouping = Grouping(population, self.cohort, options["seed"])
+        if groups != "1" and not self.schedule:
+            number = None if groups == "auto" else min(int(groups), self.cohort)
+            grouping = SpeedGroups(population, self.cohort, options["seed"], number)
+        budget = options["federate.total_round_num"]
+        coordinator = Coordinator(self._policy(), grouping, budget, options["eval.freq"], options["eval.split"])
+        if self.federation.simulated:
+            return VirtualClock(coordinator, self.devices, self.federation.model_bytes)
+        return RealClock(coordinator)
+
+    def _policy(self) -> Policy:
+        if self.schedule:
+            return Replay(self.schedule)
+        if self.policy == "fixed":
+            return Fixed(self.setting)
+        options = self.options
+        searcher = make_searcher(options["stepwise.searcher"], self.space, options["seed"], options["stepwise.algorithm"])
+        return (Paper if self.policy == "paper" else Auto)(self.setting, searcher)
+
+    def _schedule(self) -> Schedule | None:
+        path = self.options["stepwise.schedule"]
+        if (self.policy == "replay") != bool(path):
+            raise StepwiseError("stepwise.policy replay and stepwise.schedule go together; give both or neither")
+        if not path:
+            return None
+        schedule = read_schedule(Path(path), self.clients)
+        check_same(schedule.context, self.context, f"cannot replay {path}")
+        needed = sum(len(u.clients) for step in schedule.steps for u in step.updates) / self.cohort
+        if needed > self.options["federate.total_round_num"]:
+            raise StepwiseError(f"replaying {path} takes {needed:g} rounds; raise federate.total_round_num")
+        return schedule
+
+
+def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], refusal: str) -> None:
+    differences = [
+        f"{key} was {stored[key]!r} and is now {current.get(key)!r}"
+        for key in stored
+        if stored[key] != current.get(key)
+    ]
+    if differences:
+        raise StepwiseError(f"{refusal}: {'; '.join(differences)}")
+
+
+def cohort_size(options: Options, clients: int) -> int:
+    rate, number = options["federate.sample_client_rate"], options["federate.sample_client_num"]
+    if rate > 0:
+        return max(1, int(rate * clients))
+    return min(number, clients) if number > 0 else clients
+
+
+def base_setting(options: Options) -> Setting:
+    """Return the config's own values, which hold wherever the search space is silent."""
+    return Setting().with_values({key: options[key] for key in FIELDS if not _switched_off(key, options)})
+
+
+def search_space(options: Options) -> Space:
+    space = load_space(options["stepwise.space"])
+    return space.grid() if options["stepwise.low_fidelity"] else space
+
+
+def check_space(space: Space, setting: Setting, options: Options, federation: Federation) -> None:
+    """Refuse to tune what would have no effect."""
+    for key in space:
+        if _switched_off(key, options):
+            raise StepwiseError(f"the search space has {key}, which needs {key.split('.')[0]}.use True")
+        section, _, name = key.rpartition(".")
+        if name == "momentum" and options[f"{section}.type"] not in ("SGD", "RMSprop"):
+            raise StepwiseError(f"the search space has {key}, but {options[f'{section}.type']} has none")
+    if DROPOUT in space and not federation.has_dropout:
+        raise StepwiseError(f"the search space has {DROPOUT}, but the model has no dropout")
+    smallest = space[BATCH_SIZE].lower if BATCH_SIZE in space else setting.batch_size
+    if smallest < federation.population.smallest_batch:
+        raise StepwiseError(f"{BATCH_SIZE} 1 cannot train a model with BatchNorm")
+
+
+def data_source(options: Options) -> Source:
+    arguments = options["data.splitter_args"] or [{}]
+    alpha = arguments[0].get("alpha", 0.5) if isinstance(arguments[0], Mapping) else None
+    if len(arguments) > 1 or not isinstance(alpha, (int, float)) or set(arguments[0]) - {"alpha"}:
+        raise StepwiseError(f"data.splitter_args is {arguments}; it must be like [{{alpha: 0.5}}]")
+    criterion = choose("criterion.type", options["criterion.type"], ("CrossEntropyLoss", "MSELoss"))
+    return Source(
+        kind=options["data.type"],
+        path=options["data.file_path"],
+        root=options["data.root"],
+        clients=options["federate.client_num"],
+        splitter=options["data.splitter"],
+        alpha=alpha,
+        splits=tuple(options["data.splits"]),
+        seed=options["stepwise.data.seed"],
+        regression=criterion == "MSELoss",
+        label=options["stepwise.data.label"],
+        client_column=options["stepwise.data.client"],
+        flat=options["model.type"].lower() in ("lr", "mlp"),
+    )
+
+
+def model_outputs(options: Options, classes: int) -> int:
+    outputs: int = options["model.out_channels"]
+    if outputs > 1 and (outputs < classes or not classes):
+        raise StepwiseError(f"model.out_channels is {outputs}, but the data needs {classes or 1}")
+    return max(outputs, classes)
+
+
+def simulated_devices(options: Options, clients: int) -> Devices:
+    values = {key.rpartition(".")[2]: options[key] for key in options if key.startswith("stepwise.devices.")}
+    profile, seed = values["profile"], options["seed"]
+    if profile.lower() in PROFILES:
+        factors = slowness(profile.lower(), values["spread"], clients, seed)
+        columns = {
+            "computation": [values["computation"] * factor for factor in factors],
+            "communication": [values["communication"] / factor for factor in factors],
+        }
+    elif Path(profile).is_file():
+        from fs_stepwise.data.speeds import read_speeds  # pandas is slow to import
+
+        columns = read_speeds(Path(profile), clients)
+    else:
+        raise StepwiseError(
+            f"stepwise.devices.profile {profile!r} is no file{suggestion(profile, PROFILES)}, "
+            f"nor one of {', '.join(PROFILES)}"
+        )
+    computation, communication, dropout = (
+        columns.get(name, [values[name]] * clients) for name in ("computation", "communication", "dropout")
+    )
+    return Devices(computation, communication, dropout, values["drift"], values["period"], seed)
+
+
+def _switched_off(key: str, options: Options) -> bool:
+    return not options.get(f"{key.split('.')[0]}.use", True)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

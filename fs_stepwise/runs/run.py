@@ -1,0 +1,218 @@
+"""A run in its folder. A back end alternates `take` and `deliver` until it is `done`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from fs_stepwise.errors import StepwiseError
+from fs_stepwise.federation.jobs import Evaluate, Job, Report, Train
+from fs_stepwise.federation.turn import Event
+from fs_stepwise.files import replacing
+from fs_stepwise.runs import journal, outputs
+from fs_stepwise.runs.checkpoint import Checkpoint
+from fs_stepwise.runs.plan import Plan, check_same
+from fs_stepwise.runs.progress import Progress, summary
+from fs_stepwise.weights import Store
+
+# Checkpoints are at least this many seconds apart, and take at most this share of the time.
+CHECKPOINT_SECONDS = 2.0
+CHECKPOINT_SHARE = 0.03
+# All that a run can have written if it was killed before its journal began.
+_BEFORE_JOURNAL = {"config.yaml", "config.yaml.partial", "exp_print.log", "run.lock", journal.NAME + ".partial"}
+
+
+class Run:
+    """Journals every job and report. To resume, it feeds the journal's reports to a new
+    coordinator, which retraces its decisions up to the checkpoint without any training."""
+
+    def __init__(self, plan: Plan, store: Store, device: torch.device) -> None:
+        self.plan = plan
+        self.store = store
+        self.result: dict[str, Any] | None = None
+        self._device = device
+        self._clock = plan.clock()
+        self._unanswered: list[Job] = []
+        self._resources = ExitStack()
+
+    @property
+    def done(self) -> bool:
+        return self.result is not None or self._clock.coordinator.done
+
+    @property
+    def now(self) -> float:
+        return self._clock.coordinator.now
+
+    def open(self, folder: Path) -> None:
+        """Begin in `folder`, or continue the run in it if the options ask to resume."""
+        self.folder = folder
+        self._checkpoint = Checkpoint(folder)
+        started = (folder / journal.NAME).exists()
+        if not self.plan.options["stepwise.resume"]:
+            if started:
+                raise StepwiseError(f"{folder} already holds a run")
+        elif not folder.is_dir() or not (started or set(os.listdir(folder)) <= _BEFORE_JOURNAL):
+            raise StepwiseError(f"stepwise.resume: {folder} is not a run's folder")
+        with ExitStack() as resources:
+            try:
+                resources.enter_context(FileLock(folder / "run.lock", timeout=0))
+            except Timeout as error:
+                raise StepwiseError(f"another process is running {folder}") from error
+            if not started:
+                with replacing(folder / journal.NAME) as file:
+                    file.write(journal.to_line(self._header()))
+            self._check_identity()
+            self.result = journal.read_result(folder)
+            if self.result:
+                return
+            self._journal = resources.enter_context((folder / journal.NAME).open("r+b"))
+            self._catch_up()
+            self._progress = Progress(self._clock.coordinator, self.plan.space, self.plan.options["verbose"] > 0)
+            resources.callback(self._progress.close)
+            self._resources = resources.pop_all()
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    def take(self) -> list[Job]:
+        jobs = self._clock.take()
+        self._write(journal.job_events(jobs))
+        again, self._unanswered = self._unanswered, []
+        return again + jobs
+
+    def deliver(self, reports: Sequence[Report], now: float = 0.0) -> None:
+        """Take the answers to some jobs. `now` is the real time, for a back end that keeps it."""
+        self._write([journal.reports_event(reports, now)])
+        try:
+            self._clock.deliver(reports, now)
+        finally:
+            self._write(self._clock.coordinator.take_events())
+        self._progress.update()
+        if time.monotonic() >= self._next_checkpoint:
+            self._save()
+
+    def note(self, event: Event) -> None:
+        """Journal something that only the back end saw."""
+        self._write([{**event, "backend": True}])
+
+    def finish(self, preprocessing: dict[str, Any]) -> dict[str, Any]:
+        """Write the run's outputs and return what `result.json` holds."""
+        if self.result is None:
+            self._journal.flush()
+            self._progress.close()
+            self.result = outputs.write(self.folder, self.plan, self._clock.coordinator, self.store, preprocessing)
+        self._checkpoint.remove()
+        self._resources.close()
+        (self.folder / "run.lock").unlink(missing_ok=True)
+        if self.plan.options["verbose"] > 0:
+            print(summary(self.result, self.folder))
+        return self.result
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Let go of the folder if the run stops early, and say how to continue it."""
+        hint = f"continue with: stepwise.resume {shlex.quote(str(self.folder))}"
+        try:
+            try:
+                yield
+            except BaseException:
+                self._resources.close()
+                raise
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"interrupted; {hint}") from None
+        except OSError as error:
+            raise StepwiseError(f"cannot write in {self.folder}: {error.strerror or error}; {hint}") from error
+
+    def _header(self) -> Event:
+        return {
+            "event": "start",
+            "format": journal.FORMAT,
+            "identity": self.plan.identity(),
+            "cohort": self.plan.cohort,
+            "val_samples": self.plan.federation.population.val,
+            "simulated": self.plan.federation.simulated,
+        }
+
+    def _check_identity(self) -> None:
+        stored = next(journal.read_events(self.folder), {}).get("identity")
+        if not isinstance(stored, dict):
+            raise StepwiseError(f"{self.folder / journal.NAME} is damaged")
+        current = json.loads(journal.to_line(self.plan.identity()))
+        check_same(stored, current, f"cannot resume {self.folder}")
+
+    def _catch_up(self) -> None:
+        state = self._checkpoint.load(self.store, self._device)
+        size = state["journal_bytes"] if state else len(self._journal.readline())
+        if self._journal.seek(0, os.SEEK_END) < size:
+            raise StepwiseError(f"{self.folder / journal.NAME} is shorter than its checkpoint says")
+        retraced = self._retrace(size)
+        self._journal.truncate(size)
+        self._journal.seek(size)
+        if state and not retraced:
+            # Another release, or another version of a searcher, decides otherwise. Keep the model,
+            # the best model and the ledger, and let the policy begin again from there.
+            self._clock = self.plan.clock()
+            self._clock.coordinator.start(state["standing"])
+            self._unanswered = []
+            self._write([{"event": "restart", "standing": state["standing"]}])
+
+    def _retrace(self, size: int) -> bool:
+        """Bring the coordinator to the end of the journal. Return whether it gave the same jobs."""
+        events = [
+            event
+            for event in journal.read_events(self.folder, size)
+            if event["event"] in ("restart", "reports", "create", "train", "merge", "evaluate")
+        ]
+        start = max((n + 1 for n, event in enumerate(events) if event["event"] == "restart"), default=0)
+        self._clock.coordinator.start(events[start - 1]["standing"] if start else None)
+        unanswered: dict[int, Job] = {}
+        stored = []
+        for event in events[start:]:
+            if event["event"] != "reports":
+                stored.append(journal.to_line(event))
+                continue
+            jobs = self._clock.take()
+            if stored != list(map(journal.to_line, journal.job_events(jobs))):
+                return False
+            stored = []
+            unanswered.update((job.id, job) for job in jobs if isinstance(job, (Train, Evaluate)))
+            reports = journal.parse_reports(event)
+            for report in reports:
+                unanswered.pop(report.job, None)
+            self._clock.deliver(reports, event["now"])
+            self._clock.coordinator.take_events()
+        self._unanswered = list(unanswered.values())
+        return True
+
+    def _write(self, events: Sequence[Event]) -> None:
+        self._journal.writelines(map(journal.to_line, events))
+
+    def _save(self) -> None:
+        began = time.monotonic()
+        self._journal.flush()
+        os.fsync(self._journal.fileno())
+        standing = self._clock.coordinator.standing()
+        self._checkpoint.save(self.store, {"journal_bytes": self._journal.tell(), "standing": standing})
+        took = time.monotonic() - began
+        self._next_checkpoint = began + max(CHECKPOINT_SECONDS, took / CHECKPOINT_SHARE)
+
+
+def new_folder(parent: Path, name: str) -> Path:
+    """Create a folder that did not exist, adding a number to `name` if need be."""
+    parent.mkdir(parents=True, exist_ok=True)
+    number = 1
+    while True:
+        folder = parent / (name if number == 1 else f"{name}_{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            number += 1
+        else:
+            return folder

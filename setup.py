@@ -1,0 +1,45 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+
+setup(
+    name="fs-stepwise",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "fs_stepwise/__init__.py").read_text())[0],
+    description="Tune federated learning's hyperparameters inside one training run",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.9",
+    packages=[*find_packages(include=["fs_stepwise*"]), "fs_stepwise.presets"],
+    package_dir={"fs_stepwise": "fs_stepwise", "fs_stepwise.presets": "yaml"},
+    package_data={"fs_stepwise": ["py.typed", "spaces/*.yaml"], "fs_stepwise.presets": ["*.yaml"]},
+    entry_points={"console_scripts": ["fs-stepwise = fs_stepwise.cli:main"]},
+    # The lower bounds admit FederatedScope's pins, so that installing beside it moves none.
+    install_requires=[
+        "filelock>=3.4",
+        "hpbandster>=0.7.4",
+        "hyperopt>=0.2.7",
+        "liac-arff>=2.5",
+        "matplotlib>=3.5",
+        "numpy>=1.21",
+        "optuna>=3.0",
+        "pandas>=1.3",
+        "pyarrow>=9",
+        "pyyaml>=5.1",
+        "ray[tune]>=2.9",
+        "scikit-learn>=1.0.2",
+        "torch>=1.10",
+        "torchvision>=0.11",
+        "tqdm>=4.60",
+        "yacs>=0.1.8",
+    ],
+    extras_require={
+        # The libraries that FederatedScope imports. FederatedScope itself is on no registry.
+        "fs": ["fvcore", "grpcio>=1.45", "iopath", "protobuf>=3.19.4", "pympler", "scipy>=1.7.3"],
+        "test": ["hypothesis", "pytest"],
+        "lint": ["import-linter", "mypy", "ruff", "types-PyYAML", "types-tqdm"],
+        "peers": ["pfl"],
+    },
+)
