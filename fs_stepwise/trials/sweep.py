@@ -1,0 +1,91 @@
+"""Learning curves of many constant settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from yacs.config import CfgNode
+
+from fs_stepwise.config import read_options
+from fs_stepwise.embedded import make_engine
+from fs_stepwise.engine.backend import Engine
+from fs_stepwise.engine.task import Task
+from fs_stepwise.errors import StepwiseError
+from fs_stepwise.files import write_text
+from fs_stepwise.runs.plan import search_space
+from fs_stepwise.searchers import make_searcher
+from fs_stepwise.trials.batch import Trials
+from fs_stepwise.trials.parallel import parallel_map
+
+# A shard holds at most this many runs, and this many weights. Neither depends on the number of
+# workers, so rounding cannot make the results depend on it.
+SHARD_RUNS = 64
+SHARD_WEIGHTS = 1 << 19
+MAX_RUNS = 1_000_000
+Shard = Sequence[tuple[int, Mapping[str, float], int]]
+
+
+def sweep(
+    config: CfgNode,
+    settings: Sequence[Mapping[str, float]],
+    seeds: Sequence[int] | None = None,
+    workers: int = 0,
+    ray_address: str = "",
+) -> pd.DataFrame:
+    """Train each setting with each seed for the config's rounds. Return a row for each evaluation."""
+    options = read_options(config)
+    seeds = [options["seed"]] if seeds is None else seeds
+    _check_size(len(settings), len(seeds))
+    engine = make_engine(options)
+    checker = Trials(config, settings[:1], engine=engine)
+    for values in settings:
+        checker.change([values])
+    runs = [(trial, values, seed) for seed in seeds for trial, values in enumerate(settings)]
+    size = max(1, min(SHARD_RUNS, SHARD_WEIGHTS // engine.layout.size))
+    shards = [runs[first : first + size] for first in range(0, len(runs), size)]
+    task = engine.task if len(shards) == 1 or workers == 1 else dataclasses.replace(engine.task, threads=1)
+    curves = pd.concat(parallel_map(partial(_run_shard, config, task), shards, workers, ray_address))
+    return curves.sort_values(["trial", "seed", "round"], ignore_index=True)
+
+
+def sweep_to_file(config: CfgNode, out: Path, trials: int, seeds: int, workers: int, ray_address: str) -> str:
+    """Sweep random settings, or the grid under `stepwise.low_fidelity`. Return a summary."""
+    if out.exists():
+        raise StepwiseError(f"{out} exists; give --out a new name")
+    _check_size(trials, seeds)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    options = read_options(config)
+    space, first = search_space(options), options["seed"]
+    searcher = make_searcher("grid" if options["stepwise.low_fidelity"] else "random", space, first)
+    settings = list(itertools.islice(iter(searcher.ask, None), trials))
+    curves = sweep(config, settings, range(first, first + seeds), workers, ray_address)
+    write_text(out, curves.to_csv(index=False))
+    losses = curves.groupby(["trial", "seed"]).val_loss.min().fillna(np.inf).groupby("trial").mean()
+    best = " ".join(f"{key} {value:.4g}" for key, value in settings[int(losses.idxmin())].items())
+    return f"Best of {len(settings)} settings: validation loss {losses.min():.4g} with {best}\n  Curves:  {out}"
+
+
+def _check_size(settings: int, seeds: int) -> None:
+    if min(settings, seeds) < 1 or settings * seeds > MAX_RUNS:
+        raise StepwiseError(f"{settings} settings with {seeds} seeds: a sweep takes 1 to {MAX_RUNS:,} runs")
+
+
+def _run_shard(config: CfgNode, task: Task, shard: Shard) -> pd.DataFrame:
+    numbers, settings, seeds = zip(*shard)
+    trials = Trials(config, settings, seeds, Engine(task))
+    rounds, scores = [], []
+    while trials.round < config.federate.total_round_num:
+        trials.step()
+        if trials.round % config.eval.freq == 0 or trials.round == config.federate.total_round_num:
+            rounds.append(trials.round)
+            scores.append(trials.evaluate())
+    runs = pd.DataFrame([{"trial": n, "seed": seed, **values} for n, values, seed in shard])
+    curves = runs.iloc[np.tile(np.arange(len(numbers)), len(rounds))]
+    columns = {name: np.concatenate([entry[name] for entry in scores]) for name in scores[0]}
+    return curves.assign(round=np.repeat(rounds, len(numbers)), **columns)
