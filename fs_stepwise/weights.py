@@ -34,8 +34,8 @@ class Layout:
         self.size = sum(self.sizes)
         self.trained = sum(state[name].numel() for name in self.names if state[name].requires_grad)
 
-    def flatten(self, state: Mapping[str, Tensor]) -> Tensor:
-        return torch.cat([state[name].detach().reshape(-1).float() for name in self.names])
+    def flatten(self, state: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
+        return torch.cat([state[name].detach().reshape(-1).float() for name in self.names], out=out)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Return the entries as views. Leading dimensions of `flat` are kept."""

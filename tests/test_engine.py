@@ -133,8 +133,7 @@ def test_spectral_convolution_and_its_gradients(height, width, size):
     torch.manual_seed(0)
     layer = nn.Conv2d(16, 17, size, padding=size // 2)
     x = torch.randn(3, 16, height, width, requires_grad=True)
-    kernel = spectral.transform_kernel(layer.weight, height, width)
-    ours, theirs = spectral.convolve(x, kernel, size, layer.bias), layer(x)
+    ours, theirs = spectral.convolve(x, layer.weight, layer.bias), layer(x)
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
     inputs, direction = (x, layer.weight, layer.bias), torch.randn_like(theirs)
     for a, b in zip(*(torch.autograd.grad(y, inputs, direction) for y in (ours, theirs))):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ class SerialLearner(Learner):
         self._model = model
         self.threaded = task.fast and layers_of(model) is not None
         self._local = threading.local()
+        self._spare: queue.SimpleQueue[Tensor] = queue.SimpleQueue()  # fresh pages are slow
         self._threads = 1
         if self.threaded and self.device.type == "cpu":
             fit = (task.memory_mb << 18) // (6 * self.layout.size)
@@ -49,7 +51,9 @@ class SerialLearner(Learner):
             update, loss = self._train(models[lanes[index].job], lanes[index])
             return Trained([index], update.unsqueeze(0), [loss])
 
-        return self._map(run, sorted(range(len(lanes)), key=lambda index: -lanes[index].batches))
+        for trained in self._map(run, sorted(range(len(lanes)), key=lambda n: -lanes[n].batches)):
+            yield trained
+            self._spare.put(trained.updates[0])
 
     def evaluate(self, models: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, int, Tensor]]:
         def run(block: tuple[int, int]) -> tuple[int, int, Tensor]:
@@ -72,7 +76,12 @@ class SerialLearner(Learner):
         if lane.scored and data.counts[1][lane.client]:
             rows = self.tensor(data.rows([lane.client], ["val"])[0])
             loss = float(self._scores(worker, rows)[0].mean())
-        return self.layout.to_update(self.layout.flatten(worker.model.state_dict()), source), loss
+        try:
+            spare = self._spare.get_nowait()
+        except queue.Empty:
+            spare = None
+        trained = self.layout.flatten(worker.model.state_dict(), spare)
+        return self.layout.to_update(trained, source), loss
 
     def _scores(self, worker: Worker, rows: Tensor) -> Tensor:
         outputs = worker.predict(self.x[batch] for batch in rows.split(EVAL_BATCH))

@@ -8,6 +8,7 @@ and three for each complex one. The result is the same up to float32 rounding.
 from __future__ import annotations
 
 import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,33 +28,76 @@ def suits(layer: nn.Conv2d, x: Tensor) -> bool:
     )
 
 
-def transform_kernel(weight: Tensor, height: int, width: int) -> Tensor:
-    """Return [frequency, input channel, output channel]."""
-    outputs, inputs, size, _ = weight.shape
-    rows, columns = _matrices(height, size)[1], _matrices(width, size)[1]
-    return _both_axes(rows, columns, weight.permute(2, 3, 1, 0)).view(-1, inputs, outputs)
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve [sample, channel, row, column]. The result is channels-last."""
+    y: Tensor = _Convolution.apply(x, weight, bias)
+    return y
 
 
-def convolve(x: Tensor, kernel: Tensor, size: int, bias: Tensor | None) -> Tensor:
-    """Convolve [sample, channel, row, column] with a transformed kernel of the given size."""
-    samples, channels, height, width = x.shape
-    (rows, _, rows_back), (columns, _, columns_back) = _matrices(height, size), _matrices(width, size)
-    spectrum = _both_axes(rows, columns, x.permute(2, 3, 0, 1)).view(-1, samples, channels)
-    product = torch.bmm(spectrum, kernel).view(len(rows), len(columns), -1)
-    y = _both_axes(rows_back, columns_back, product).view(height, width, samples, -1)
-    y = y.permute(2, 0, 1, 3).contiguous()
-    return (y if bias is None else y.add_(bias)).permute(0, 3, 1, 2)
+class _Convolution(torch.autograd.Function):
+    """Transforms the rows at once, and then the columns for one row frequency at a time.
+
+    A whole spectrum would not fit the cache. For the same reason, the backward pass computes
+    the kernel's spectrum again, which is faster than fetching it.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        samples, inputs, height, width = x.shape
+        outputs, size = len(weight), weight.shape[2]
+        rows, columns = _transforms(height, size), _transforms(width, size)
+        images = _along_rows(rows.data, x.permute(2, 3, 0, 1))
+        kernels = _along_rows(rows.kernel, weight.permute(2, 3, 1, 0))
+        products = x.new_empty(len(images), width, samples * outputs)
+        for image, kernel, product in zip(images, kernels, products):
+            spectrum = torch.mm(columns.data, image).view(-1, samples, inputs)
+            filters = torch.mm(columns.kernel, kernel).view(-1, inputs, outputs)
+            torch.mm(columns.result.t(), torch.bmm(spectrum, filters).flatten(1), out=product)
+        context.saved = images, kernels, rows, columns
+        y = _as_image(_along_rows(rows.result.t(), products), samples)
+        return y if bias is None else y.add_(bias.view(-1, 1, 1))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        images, kernels, rows, columns = context.saved  # each becomes its own gradient
+        del context.saved
+        samples, outputs = gradient.shape[:2]
+        to_data, to_kernel = columns.data.t(), columns.kernel.t()
+        of_products = _along_rows(rows.result, gradient.permute(2, 3, 0, 1))
+        for image, kernel, of_product in zip(images, kernels, of_products):
+            of_result = torch.mm(columns.result, of_product).view(-1, samples, outputs)
+            spectrum = torch.mm(columns.data, image).view(len(of_result), samples, -1)
+            filters = torch.mm(columns.kernel, kernel).view(len(of_result), -1, outputs)
+            torch.mm(to_data, torch.bmm(of_result, filters.transpose(1, 2)).flatten(1), out=image)
+            torch.mm(to_kernel, torch.bmm(spectrum.transpose(1, 2), of_result).flatten(1), out=kernel)
+        of_weight = _along_rows(rows.kernel.t(), kernels).unflatten(2, (-1, outputs))
+        return (
+            _as_image(_along_rows(rows.data.t(), images), samples),
+            of_weight.permute(3, 2, 0, 1),
+            gradient.sum((0, 2, 3)) if context.needs_input_grad[2] else None,
+        )
 
 
-def _both_axes(rows: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-    """Multiply the first axis of `values` by `rows`, and the second by `columns`."""
-    across = torch.mm(rows, values.reshape(len(values), -1)).view(len(rows), values.shape[1], -1)
-    return torch.bmm(columns.expand(len(rows), -1, -1), across)
+def _along_rows(matrix: Tensor, values: Tensor) -> Tensor:
+    """Transform the first axis of [row, column, ...], and flatten the axes after the second."""
+    return torch.mm(matrix, values.reshape(len(values), -1)).view(len(matrix), values.shape[1], -1)
+
+
+def _as_image(values: Tensor, samples: int) -> Tensor:
+    image = values.view(*values.shape[:2], samples, -1).permute(2, 3, 0, 1)
+    return image.clone(memory_format=torch.channels_last)
+
+
+class _Transforms(NamedTuple):
+    """The padded correlation of x with w is `result`' (`data` x * `kernel` w)."""
+
+    data: Tensor
+    kernel: Tensor
+    result: Tensor
 
 
 @functools.cache
-def _matrices(length: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return A, B and C such that the padded correlation of x with w is C (A x * B w)."""
+def _transforms(length: int, size: int) -> _Transforms:
     period = length + size // 2
     data, kernel, back = [], [], []
     for frequency in range(period // 2 + 1):
@@ -67,6 +111,4 @@ def _matrices(length: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
             data += [a.real + a.imag, a.real, a.imag]
             kernel += [b.real, b.imag - b.real, b.real + b.imag]
             back += [2 * (c.real - c.imag), -2 * c.imag, -2 * c.real]
-    with torch.inference_mode(False):  # they are cached, and training may use them later
-        a, b, c = (torch.tensor(np.array(rows), dtype=torch.float32) for rows in (data, kernel, back))
-        return a, b, c.t().contiguous()
+    return _Transforms(*(torch.tensor(np.array(rows)).float() for rows in (data, kernel, back)))

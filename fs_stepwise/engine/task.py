@@ -63,7 +63,7 @@ class Trained(NamedTuple):
     lanes: Sequence[int]
     """Positions in the list of lanes."""
     updates: Tensor
-    """One row for each."""
+    """One row for each. It may be overwritten once the next lanes are asked for."""
     losses: Sequence[float]
     """Each one's validation loss per sample, where it was asked for."""
 

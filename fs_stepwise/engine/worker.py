@@ -96,7 +96,6 @@ class FastWorker(Worker):
         super().__init__(task, model)
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._wide: dict[nn.Module, tuple[Tensor, Tensor] | None] = {}
-        self._kernels: dict[nn.Module, Tensor] = {}
 
     def stepped(self, setting: Setting) -> list[nn.Parameter]:
         fusable = self.task.optimiser.plain_sgd and not (setting.momentum or setting.mu)
@@ -110,20 +109,9 @@ class FastWorker(Worker):
         fused = {layer.weight for layer in wide}
         return [parameter for parameter in super().stepped(setting) if parameter not in fused]
 
-    def predict(self, batches: Iterable[Tensor]) -> Tensor:
-        try:
-            return super().predict(batches)
-        finally:
-            self._kernels.clear()
-
     def apply(self, layer: nn.Module, x: Tensor) -> Tensor:
         if isinstance(layer, nn.Conv2d) and not self.lowered and spectral.suits(layer, x):
-            kernel = self._kernels.get(layer)
-            if kernel is None:
-                kernel = spectral.transform_kernel(layer.weight, *x.shape[2:])
-                if not layer.training:
-                    self._kernels[layer] = kernel
-            return spectral.convolve(x, kernel, layer.kernel_size[0], layer.bias)
+            return spectral.convolve(x, layer.weight, layer.bias)
         if isinstance(layer, nn.Linear) and layer.training and layer in self._wide:
             y = F.linear(x, layer.weight.detach(), layer.bias)
             y.retain_grad()
