@@ -102,7 +102,8 @@ class Coordinator:
             self._fault("repeated or unknown report", report.job, ())
 
     def _start_turns(self) -> None:
-        while self._training and (clients := self.grouping.form(self.ledger.available // 2)):
+        ledger = self.ledger
+        while self._training and (clients := self.grouping.form(ledger.available // 2, ledger.progress)):
             turn = Turn(clients, self.grouping.seed, self.outbox, self.ledger, self.grouping)
             self._training = self._advance(_Running(clients, self.policy.turn(turn)), None)
         if not self._open and not self._merged:
@@ -187,6 +188,7 @@ class Coordinator:
                 "job": job.id,
                 "rounds": self.ledger.rounds,
                 "seconds": self.now,
+                "groups": self.grouping.groups,
                 "merged": merged,
                 "slowest": max(report.seconds, default=math.nan),
             }

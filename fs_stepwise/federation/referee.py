@@ -22,7 +22,7 @@ class Referee:
         self._outbox = outbox
         self._population = population
         self._everyone = tuple(range(len(population.train)))
-        self._frequency = frequency
+        self.frequency = frequency
         self._splits = tuple(dict.fromkeys(("val", *splits)))
         self._due = frequency
         self._latest = 0
@@ -33,7 +33,7 @@ class Referee:
         """Have `model` evaluated if it is due, or if training has ended."""
         self._closing = last
         if model and model.step and model.id != self._latest and (last or rounds >= self._due):
-            self._due = (int(rounds) // self._frequency + 1) * self._frequency
+            self._due = (int(rounds) // self.frequency + 1) * self.frequency
             self._latest = model.id
             stamp = {"event": "evaluation", "model": model.id, "rounds": rounds, "seconds": seconds}
             self._ask(model, self._splits, stamp)

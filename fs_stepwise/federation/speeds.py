@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import deque
+from collections.abc import Sequence
 
 from fs_stepwise.federation.jobs import ClientJob, Population, Report, Train, shares_of
 
@@ -21,8 +23,9 @@ class Speeds:
         self._population = population
         self._known: dict[int, tuple[float, float]] = {}
         self._recent: deque[int] = deque(maxlen=window)
-        self._size = sum(population.train) / len(population.train)
+        self._size = statistics.fmean(population.train)
         self._passes = 3.0
+        """Forward passes for each of a client's samples, under the latest setting."""
 
     def __contains__(self, client: int) -> bool:
         return client in self._known
@@ -30,41 +33,53 @@ class Speeds:
     def observe(self, job: ClientJob, report: Report) -> None:
         if not isinstance(job, Train):
             return
-        shares = dict(zip(job.clients, job.shares))
+        population, shares = self._population, dict(zip(job.clients, job.shares))
         for client, seconds, busy in zip(report.clients, report.seconds, report.busy):
-            load = self._population.load(job, client, shares[client])
-            seen = (seconds - busy) / 2, busy / max(load, 1.0)
+            seen = (seconds - busy) / 2, busy / max(1.0, population.load(job, client, shares[client]))
             link, pace = self._known.get(client, seen)
-            self._known[client] = (
-                link + SMOOTHING * (seen[0] - link),
-                pace + SMOOTHING * (seen[1] - pace),
-            )
+            self._known[client] = link + SMOOTHING * (seen[0] - link), pace + SMOOTHING * (seen[1] - pace)
             self._recent.append(client)
-            size = max(1, self._population.train[client])
-            self._passes = 3 * self._population.local_work(client, job.setting).samples / size
+        samples = sum(population.local_work(client, job.setting).samples for client in job.clients)
+        self._passes = 3 * samples / max(1, sum(population.train[client] for client in job.clients))
         for client in shares.keys() - set(report.clients):
             self._known.pop(client, None)  # it may have slowed down: measure it again
 
-    def parts(self, job: ClientJob, client: int, share: float = 1.0) -> tuple[float, float]:
-        """Return the seconds that `job` should take a known client to transfer, and to compute."""
-        link, pace = self._known[client]
-        return link * (1 + isinstance(job, Train)), pace * self._population.load(job, client, share)
-
     def longest(self, job: ClientJob) -> float:
-        pairs = zip(job.clients, shares_of(job))
-        return max(sum(self.parts(job, client, share)) for client, share in pairs)
+        """Return the seconds that the last of a job's clients should take. All must be known."""
+        times = []
+        for client, share in zip(job.clients, shares_of(job)):
+            link, pace = self._known[client]
+            times.append(2 * link + pace * self._population.load(job, client, share))
+        return max(times)
 
-    def usual(self, client: int, size: float | None = None) -> float:
-        """Return a known client's seconds for a plain round under the latest setting."""
+    def parts(self, client: int) -> tuple[float, float]:
+        """Return a known client's seconds of transfer and of computing in a plain round."""
         link, pace = self._known[client]
-        return 2 * link + pace * self._passes * (size or self._population.train[client])
+        return 2 * link, pace * self._passes * self._population.train[client]
+
+    def usual(self, client: int) -> float:
+        return sum(self.parts(client))
 
     def recent(self) -> list[int]:
         """Return the known clients among those that answered last."""
         return [client for client in dict.fromkeys(self._recent) if client in self._known]
 
+    @property
+    def mean(self) -> float:
+        """The usual seconds of the latest answers."""
+        return statistics.fmean([self.usual(c) for c in self._recent if c in self._known] or [0])
+
+    def slowness(self, clients: Sequence[int]) -> dict[int, float]:
+        """Return each device's time for equal work over the median's; 1 where it is not known."""
+        middle = statistics.median([self._equal_work(client) for client in self.recent()] or [0])
+        return {c: self._equal_work(c) / middle if middle and c in self else 1.0 for c in clients}
+
     def spread(self) -> float:
         """Return how many times longer a slow device takes than a fast one, for equal work."""
-        times = sorted(self.usual(client, self._size) for client in self.recent())
+        times = sorted(map(self._equal_work, self.recent()))
         tail = len(times) // 20
         return times[-1 - tail] / times[tail] if times and times[tail] > 0 else 1.0
+
+    def _equal_work(self, client: int) -> float:
+        link, pace = self._known[client]
+        return 2 * link + pace * self._passes * self._size

@@ -90,6 +90,7 @@ class Turn:
         self.clients = clients
         self.share = len(clients) / ledger.cohort
         """The rounds that training one model costs in this turn."""
+        self.budget = ledger.budget
         self._seed = seed
         self._outbox = outbox
         self._ledger = ledger
@@ -118,7 +119,7 @@ class Turn:
         key = random_key(self._seed, "train", model.step)
         job = Train(update.id, model.id, self.clients, setting, key)
         if self._work is None:
-            self._work = self._grouping.work(job, self.progress)
+            self._work = self._grouping.work(job)
         job = job._replace(**{"work": self._work, **details})
         return Request(self._with_deadline(job), model, update)
 
@@ -133,7 +134,7 @@ class Turn:
         if outcome.update is None or not isinstance(job, Train):
             return model
         staleness = max(0.0, model.age - outcome.update.age)
-        weight = self._grouping.weight(self.clients, outcome.clients, staleness, self.progress)
+        weight = self._grouping.weight(outcome.clients, staleness)
         return self.combine(model, [(outcome.update, weight)], job.setting)
 
     def combine(

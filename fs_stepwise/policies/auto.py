@@ -1,185 +1,171 @@
 """The default policy: the paper's probes and feedback, with fair comparisons and a way back.
 
-1. Screen: clients probe many proposals from the initial weights, which moves no model.
+1. Screen: clients probe many settings from the initial weights, which moves no model.
 2. Race: the best few train side by side, and half are dropped at a time.
-3. Duel: now and then the leader meets one challenger, which probes pick from its neighbours.
+3. Duel: now and then the leader meets a challenger that the probes suggest.
 4. Guard: a round that harms the model is undone. The rate is annealed as the budget ends.
 """
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Sequence
 
 from fs_stepwise.federation.turn import Outcome, Policy, Steps, Turn
 from fs_stepwise.policies.guard import Guard
 from fs_stepwise.policies.race import Runner, Tally
+from fs_stepwise.policies.screen import Screen, combined, moves
 from fs_stepwise.searchers import Searcher
-from fs_stepwise.setting import BATCH_SIZE, LR, STEPS, Setting
+from fs_stepwise.setting import LR, Setting
 from fs_stepwise.space import Values
 
-P = dict(SCREEN=2, WAVE=10, OPEN=0.15, DUEL=0.15, HORIZON=3, ANNEAL=0.6, FLOOR=0.1, MARGIN=0.05, STEP=0.4, K=8, PROBE=1)
+# Screening stops at this share of the budget, which only very short runs reach.
+SCREEN_ENDS = 0.3
+# The race has at most this many runners, and gets this share of what is left.
+RUNNERS = 4
+RACE_SHARE = 0.15
+# Between duels the leader trains alone for this share of the budget, or for these rounds.
+REST_SHARE = 0.06
+LEAST_REST = 6
+DUEL_ROUNDS = 3
+# From this share of the budget on, the rate falls in a straight line to this share of itself.
+ANNEAL_FROM = 0.7
+ANNEAL_TO = 0.1
+# A challenger that would have to win by more than this is not worth a duel.
+HOPELESS = 0.25
+# Shares of a cohort are summed in floating point.
+_SLACK = 1e-6
 
 
 class Auto(Policy):
     def __init__(self, base: Setting, searcher: Searcher) -> None:
         self.setting = self._base = base
-        self._searcher = searcher
         self._space = searcher.space
+        self._screen = Screen(searcher)
         self._guard = Guard()
         self._runners: list[Runner] = []
-        self._screened: list[tuple[float, Values]] = []
-        self._candidates: list[Values] = []
-        self._tally = Tally(0)
-        self._waves = 0
-        self._horizon = 0.0
+        self._tally = Tally(len(self._screen.wave))
+        """The comparison under way. Turns that began under another one do not add to it."""
         self._until = 0.0
-        """Rounds that each runner has yet to train before the next cut, or the next duel."""
-        self._duelling = False
-        self._duels = 0
-        self._epoch = 0
+        """Rounds that each runner has yet to be given before that comparison is made."""
+        self._rung = 0.0
+        self._direction = +1
+        """Whether the next challenger is to be bolder or gentler than the leader."""
+        self._handicap: float | None = None
+        """During a duel, the share by which the challenger must win."""
 
     def turn(self, turn: Turn) -> Steps:
-        if not self._runners:
-            yield from self._screen(turn)
-            return
-        if turn.left < turn.share * (1.5 * len(self._runners) + 1):
-            self._keep(self._runners[:1], turn)
-        if len(self._runners) > 1 and self._until <= 1e-9:
-            yield from self._judge(turn)
-        yield from self._train(turn)
-
-    def _screen(self, turn: Turn) -> Steps:
-        """Each wave of proposals knows how the earlier ones did."""
-        start = self.current(turn)
-        if not self._candidates:
-            proposals = [self._searcher.ask() for _ in range(P["WAVE"])]
-            self._candidates = _distinct([v for v in proposals if v]) or [self._screened[0][1]]
-            self._tally = Tally(len(self._candidates))
-        candidates, tally = self._candidates, self._tally
-        first, *others = map(self._base.with_values, candidates)
-        (outcome,) = yield [turn.train(start, first, after=True, probes=tuple(others))]
-        if tally is not self._tally:
-            return
-        tally.add([outcome.after, *outcome.probes], turn.share)
-        short = turn.left < 8
-        if not (tally.complete or short):
-            return
-        losses = [math.inf if math.isnan(loss) else loss for loss in tally.losses()]
-        for values, loss in zip(candidates, losses):
-            self._searcher.tell(values, loss)
-        turn.note("screen", candidates=candidates, losses=losses)
-        self._screened = sorted([*self._screened, *zip(losses, candidates)], key=lambda pair: pair[0])
-        self._candidates, self._tally = [], Tally(0)
-        self._waves += 1
-        if self._waves >= P["SCREEN"] or short:
+        if not self._runners and (turn.progress >= SCREEN_ENDS or turn.left < 2 or not self._screen.wave):
             self._open_race(turn)
-            if turn.left < 1:
-                self.model = turn.merge(start, outcome)
+        if not self._runners:
+            yield from self._probe(turn)
+            return
+        if len(self._runners) > 1 and turn.left < turn.share * (1.5 * len(self._runners) + 1):
+            self._keep(self._runners[:1], turn)
+        if len(self._runners) > 1 and self._until < _SLACK:
+            yield from self._judge(turn)
+        if len(self._runners) == 1 or self._until >= _SLACK:
+            yield from self._train(turn)
+
+    def _probe(self, turn: Turn) -> Steps:
+        wave, tally = self._screen.wave, self._tally
+        first, *others = map(self._base.with_values, wave)
+        (outcome,) = yield [turn.train(self.current(turn), first, after=True, probes=tuple(others))]
+        tally.add([outcome.after, *outcome.probes], turn.share)
+        if tally is self._tally and tally.complete:
+            turn.note("screen", candidates=wave, losses=tally.losses())
+            self._screen.record(tally.losses())
+            self._tally = Tally(len(self._screen.wave))
 
     def _open_race(self, turn: Turn) -> None:
-        budget = P["OPEN"] * turn.left
-        size = max(1, min(P["K"], int(budget / 3)))
-        ranked = _distinct([values for _, values in self._screened])
-        runners = [Runner(values, self.current(turn)) for values in ranked[:size]]
-        self._rung = budget / max(1, math.ceil(math.log2(size)))
-        self._guard.reset(self.current(turn))
-        self._keep(runners, turn)
+        budget, start = RACE_SHARE * turn.left, self.current(turn)
+        finalists = self._screen.finalists(max(1, min(RUNNERS, int(budget / 2.5))))
+        self._rung = budget / max(1, math.ceil(math.log2(len(finalists))))
+        self._guard.safe = start
+        self._keep([Runner(values, start) for values in finalists], turn)
 
     def _judge(self, turn: Turn) -> Steps:
         runners, tally = self._runners, self._tally
         outcomes = yield [turn.evaluate(runner.model) for runner in runners]
-        if tally is not self._tally:
-            return
         tally.add([outcome.before for outcome in outcomes], turn.share)
-        if not tally.complete:
+        if tally is not self._tally or not tally.complete:
             return
-        losses = tally.losses()
-        scores = list(losses)
-        if self._duelling and self._effort(runners[1].values) < self._effort(runners[0].values):
-            scores[1] *= 1 + P["MARGIN"] * max(0.0, 1 - turn.progress / P["ANNEAL"])
-        order = sorted(range(len(runners)), key=scores.__getitem__)
-        kept = order[: (len(runners) + 1) // 2]
+        scores = losses = tally.losses()
+        if self._handicap is not None:
+            scores = [losses[0], losses[1] + self._handicap * abs(losses[1])]
+        kept = sorted(range(len(runners)), key=scores.__getitem__)[: (len(runners) + 1) // 2]
         turn.note("race", candidates=[runner.values for runner in runners], losses=losses, kept=kept)
+        won = self._handicap is not None and kept == [1]
         self._keep([runners[index] for index in kept], turn)
+        if won:  # go on in the same direction, and soon
+            self._direction *= -1
+            self._until = DUEL_ROUNDS
 
     def _keep(self, runners: list[Runner], turn: Turn) -> None:
-        if runners == self._runners:
-            return
-        self._runners, self._tally = runners, Tally(len(runners))
-        self._duelling = False
+        self._runners, self._tally, self._handicap = runners, Tally(len(runners)), None
         self.model = runners[0].model
-        if turn.progress < P["ANNEAL"] or self.setting is self._base:
+        if turn.progress < 0.5 or self.setting is self._base:
             self.setting = self._base.with_values(runners[0].values)
-        if len(runners) > 1:
-            self._until = max(1, min(10, int(self._rung / len(runners))))
-        else:
-            self._until = (P["HORIZON"] + 1.5) / P["DUEL"] - 2 * P["HORIZON"] if self._duels else P["HORIZON"]
+        alone = len(runners) == 1
+        self._until = _rest(turn) if alone else max(1, min(5, int(self._rung / len(runners))))
 
     def _train(self, turn: Turn) -> Steps:
-        runners = list(self._runners)
+        runners, tally = self._runners, self._tally
         alone = len(runners) == 1
-        neighbours: list[Values] = []
-        if alone and self._until <= 1e-9 and turn.left > 4 * P["HORIZON"]:
-            self._until = math.inf
-            neighbours = self._neighbours(runners[0].values)
-        probes = tuple(self._annealed(values, turn) for values in neighbours) if P["PROBE"] else ()
-        epoch = self._epoch
-        outcomes = yield [
-            turn.train(r.model, self._annealed(r.values, turn), before=alone, probes=probes)
-            for r in runners
-        ]
-        if epoch == self._epoch:
-            for runner, outcome in zip(runners, outcomes):
-                if runner in self._runners:
-                    self._advance(runner, outcome, turn)
-        if runners == self._runners:
-            self._until -= turn.share
-        if neighbours:
-            self._challenge(neighbours, outcomes[0], turn)
+        values, undone = runners[0].values, [runner.undone for runner in runners]
+        scouting = alone and self._until < _SLACK and turn.left > 4 * DUEL_ROUNDS
+        probes = moves(self._space, values, self._direction) if scouting else {}
+        self._until -= turn.share
+        settings = tuple(self._annealed(probe, turn) for probe in probes.values())
+        details = {"before": alone, "after": bool(probes), "probes": settings}
+        outcomes = yield [turn.train(r.model, self._annealed(r.values, turn), **details) for r in runners]
+        for runner, before, outcome in zip(runners, undone, outcomes):
+            if runner.undone == before:  # or it started from a model that was rejected since
+                self._advance(runner, outcome, turn)
         self.model = self._runners[0].model
+        if scouting and tally is self._tally:
+            self._scout(values, probes, outcomes[0], turn)
 
     def _advance(self, runner: Runner, outcome: Outcome, turn: Turn) -> None:
-        sound = self._guard.approves(outcome.request.model, outcome.before)
+        sound = self._guard.approves(outcome.request.model, outcome.before, turn.share)
         if sound and not outcome.diverged:
             runner.model = turn.merge(runner.model, outcome)
             return
-        if not sound and self._guard.safe:
+        if not sound:
             runner.model = self._guard.safe
-            self._epoch += 1
-        if LR in self._space:
-            runner.values = {**runner.values, LR: self._space[LR].step(runner.values[LR], -1, 0.3)}
+        runner.undone += 1
+        runner.values = moves(self._space, runner.values, -1).get(LR, runner.values)
+        self._tally = Tally(len(self._runners))
         turn.note("undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values)
 
-    def _neighbours(self, values: Values) -> list[Values]:
-        self._duels += 1
-        space = self._space
-        if P["PROBE"] == 2:
-            direction = 1 if self._duels % 2 else -1
-            return [space.neighbour(values, key, direction, P["STEP"] if key == LR else 1) for key in space.varying]
-        if P["PROBE"] == 0:
-            return [space.neighbour(values, LR, 1 if self._duels % 2 else -1, P["STEP"])]
-        return _distinct([space.neighbour(values, key, d, P["STEP"] if key == LR else 1) for key in space.varying for d in (1, -1)])
-
-    def _challenge(self, neighbours: Sequence[Values], outcome: Outcome, turn: Turn) -> None:
-        leader = self._runners[0]
-        losses = [feedback.mean for feedback in outcome.probes] or [0.0]
-        values = neighbours[min(range(len(losses)), key=losses.__getitem__)]
-        self._runners = [leader, Runner(values, leader.model)]
-        self._tally, self._until, self._duelling = Tally(2), P["HORIZON"], True
+    def _scout(self, values: Values, probes: dict[str, Values], outcome: Outcome, turn: Turn) -> None:
+        """Add up the probes' evidence, and start a duel if any move looks better."""
+        tally = self._tally
+        tally.size = 1 + len(probes)
+        tally.add([outcome.after, *outcome.probes], turn.share)
+        if not tally.complete:
+            return
+        (leader,), bolder = self._runners, self._direction > 0
+        challenger = combined(values, probes, tally.losses())
+        if bolder and LR in probes:  # a client's own loss cannot show that the average gains
+            challenger[LR] = probes[LR][LR]
+        self._direction *= -1
+        # Gentler training looks better at once and loses later, for as long as the loss is falling.
+        gain = self._guard.gain_since_asked()
+        rests_ahead = max(0.0, ANNEAL_FROM - turn.progress) * turn.left / _rest(turn)
+        handicap = 0.0 if bolder else gain * rests_ahead / 2
+        if challenger == values or handicap > HOPELESS:
+            self._keep([leader], turn)
+            return
+        self._runners, self._tally = [leader, Runner(challenger, leader.model)], Tally(2)
+        self._until, self._handicap = DUEL_ROUNDS, handicap
 
     def _annealed(self, values: Values, turn: Turn) -> Setting:
-        if LR in values and turn.progress > P["ANNEAL"]:
-            cooled = (turn.progress - P["ANNEAL"]) / (1 - P["ANNEAL"])
-            lr = self._space[LR]
-            values = {**values, LR: lr.from_unit(lr.to_unit(values[LR] * (1 - (1 - P["FLOOR"]) * cooled)))}
+        if LR in values and turn.progress > ANNEAL_FROM:
+            cooled = (turn.progress - ANNEAL_FROM) / (1 - ANNEAL_FROM)
+            rates, rate = self._space[LR], values[LR] * (1 - (1 - ANNEAL_TO) * cooled)
+            values = {**values, LR: rates.from_unit(rates.to_unit(rate))}
         return self._base.with_values(values)
 
-    def _effort(self, values: Values) -> float:
-        setting = self._base.with_values(values)
-        return setting.lr * setting.steps / setting.batch_size / (1 - setting.momentum)
 
-
-def _distinct(candidates: Sequence[Values]) -> list[Values]:
-    return list({tuple(values.values()): values for values in candidates}.values())
+def _rest(turn: Turn) -> float:
+    return max(LEAST_REST, round(REST_SHARE * turn.budget))

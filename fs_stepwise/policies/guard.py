@@ -1,4 +1,4 @@
-"""Noticing that a round has harmed the model, from losses that come free with the next one."""
+"""Watching the leader's loss, which comes free with each round: has it been harmed, is it falling?"""
 
 from __future__ import annotations
 
@@ -11,37 +11,48 @@ from fs_stepwise.federation.turn import Handle
 HARM = 1.5
 # The same for clients never heard before, whose loss can only be compared with other clients'.
 HARM_UNPAIRED = 3.0
-# Validation samples below which a rise must be larger still to be believed.
+# With this few validation samples, a rise must be twice as large to be believed.
 FEW_SAMPLES = 30
+# The usual level of the loss is a mean over about this many cohorts.
+MEMORY = 3.0
 
 
 class Guard:
+    safe: Handle
+    """The latest model that was seen to be sound."""
+
     def __init__(self) -> None:
-        self.safe: Handle | None = None
-        """The latest model that was seen to be sound."""
         self._last: dict[int, float] = {}
+        self._changes: dict[int, float] = {}
+        """Each client's loss at the last `gain_since_asked`, if it has reported since."""
         self._level = math.inf
+        self._heard = 0.0
 
-    def reset(self, model: Handle) -> None:
-        self.safe = model
-        self._last.clear()
-
-    def approves(self, model: Handle, feedback: Feedback) -> bool:
-        """Judge `model` by its loss, and remember it if it is sound."""
+    def approves(self, model: Handle, feedback: Feedback, share: float) -> bool:
+        """Judge `model` by the loss from a `share` of a cohort, and remember it if it is sound."""
         if not feedback.losses:
             return True
-        counts, last = feedback.counts, self._last
-        allowed = sum(
-            counts[client] * (HARM * max(last[client], self._level / 4) if client in last else HARM_UNPAIRED * self._level)
+        last, level = self._last, self._level
+        limits = {
+            client: HARM * max(abs(last[client]), level) if client in last else HARM_UNPAIRED * level
             for client in feedback.losses
-        )
-        allowed *= (1 + FEW_SAMPLES / feedback.weight) / feedback.weight
-        if not feedback.mean < allowed + 1e-3:
-            # If the sound model is no better on these clients, the next verdict is kinder.
-            self._level *= 1.2
-            return False
+        }
+        doubt = 1 + FEW_SAMPLES / feedback.weight + (1 - share)
+        if not feedback.mean < Feedback(limits, feedback.counts).mean * doubt + 1e-3:
+            return model is self.safe
+        for client in feedback.losses:
+            self._changes.setdefault(client, last.get(client, math.nan))
         last.update(feedback.losses)
-        self._level = feedback.mean if math.isinf(self._level) else self._level + 0.3 * (feedback.mean - self._level)
-        if self.safe is None or model.step >= self.safe.step:
+        self._heard = min(self._heard + share, MEMORY)
+        known = level if level < math.inf else 0.0
+        self._level = known + (abs(feedback.mean) - known) * share / self._heard
+        if model.step >= self.safe.step:
             self.safe = model
         return True
+
+    def gain_since_asked(self) -> float:
+        """Return the share by which the same clients' losses have fallen since the last call."""
+        earlier = {client: loss for client, loss in self._changes.items() if not math.isnan(loss)}
+        self._changes = {}
+        before = sum(earlier.values())
+        return max(0.0, 1 - sum(map(self._last.__getitem__, earlier)) / before) if before > 0 else 0.0

@@ -17,6 +17,8 @@ class Runner:
 
     values: Values
     model: Handle
+    undone: int = 0
+    """How many of its rounds have been rejected."""
 
 
 @dataclass
@@ -34,7 +36,6 @@ class Tally:
     _sums: list[float] = field(default_factory=list)
 
     def add(self, feedbacks: Sequence[Feedback], share: float) -> None:
-        """A loss that was left out as absurd counts against its candidate if nobody else's was."""
         self.share += share
         heard = [feedback for feedback in feedbacks if feedback.losses]
         if len(heard) < self.size:
