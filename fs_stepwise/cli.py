@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep = commands.add_parser("sweep", help="train many constant settings and write their curves")
     sweep.set_defaults(command=_sweep)
     sweep.add_argument("--out", type=Path, required=True, help="a new CSV file for the curves")
-    sweep.add_argument("--trials", type=int, default=64, help="settings from the space (default 64)")
+    sweep.add_argument(
+        "--trials", type=int, default=64, help="settings from the space (default 64)"
+    )
     sweep.add_argument("--seeds", type=int, default=1, help="seeds for each setting (default 1)")
     sweep.add_argument("--workers", type=int, default=0, help="processes (default: one a core)")
     sweep.add_argument("--ray", default="", metavar="ADDRESS", help="use this Ray cluster instead")
@@ -46,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--cfg", required=True, metavar="FILE", help="a YAML config, or a preset such as digits"
         )
-        command.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="values that replace the file's")
+        command.add_argument(
+            "overrides", nargs="*", metavar="KEY VALUE", help="values that replace the file's"
+        )
 
     link = commands.add_parser("link", help="register the plugin in a FederatedScope checkout")
     link.set_defaults(command=_link)
@@ -73,7 +77,16 @@ def _sweep(arguments: argparse.Namespace) -> None:
     from fs_stepwise.trials.sweep import sweep_to_file
 
     config = load_config(arguments.cfg, arguments.overrides)
-    print(sweep_to_file(config, arguments.out, arguments.trials, arguments.seeds, arguments.workers, arguments.ray))
+    print(
+        sweep_to_file(
+            config,
+            arguments.out,
+            arguments.trials,
+            arguments.seeds,
+            arguments.workers,
+            arguments.ray,
+        )
+    )
 
 
 def _link(arguments: argparse.Namespace) -> None:

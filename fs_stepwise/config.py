@@ -30,9 +30,13 @@ def load_config(file: str | Path, overrides: Sequence[Any] | Mapping[str, Any] =
     path = Path(file)
     if not path.is_file():
         shipped = presets()
-        names = {spelling: p for n, p in shipped.items() for spelling in (n.split("_")[0], f"yaml/{n}")}
+        names = {
+            spelling: p for n, p in shipped.items() for spelling in (n.split("_")[0], f"yaml/{n}")
+        }
         if str(file) not in names:
-            raise StepwiseError(f"the config file {file} does not exist{suggestion(str(file), names)}")
+            raise StepwiseError(
+                f"the config file {file} does not exist{suggestion(str(file), names)}"
+            )
         path = names[str(file)]
     values = dict(leaves(read_yaml(path)))
     values.update(overrides if isinstance(overrides, Mapping) else _pairs(overrides))

@@ -21,9 +21,9 @@ from fs_stepwise.engine.task import Optimiser, Task
 from fs_stepwise.errors import StepwiseError, choose, suggestion
 from fs_stepwise.federation.clock import RealClock
 from fs_stepwise.files import write_text
-from fs_stepwise.modules import has_dropout
+from fs_stepwise.modules import Dropouts
 from fs_stepwise.options import SHARED, Options
-from fs_stepwise.runs.plan import Federation, Plan, data_source, model_outputs
+from fs_stepwise.runs.plan import Federation, Plan, data_source, model_outputs, server_decay
 from fs_stepwise.runs.run import Run, new_folder
 from fs_stepwise.weights import Store
 
@@ -63,17 +63,23 @@ def step_together(engine: Engine, clocks: Sequence[RealClock]) -> list[Store]:
 
 def make_plan(options: Options, engine: Engine) -> Plan:
     fingerprints, size = engine.task.data.fingerprints, 4 * engine.layout.size
-    return Plan(options, Federation("engine", engine.population, fingerprints, size, has_dropout(engine.model)))
+    return Plan(
+        options,
+        Federation(
+            "engine", engine.population, fingerprints, size, bool(Dropouts(engine.model).built)
+        ),
+    )
 
 
 def make_engine(options: Options, model: Callable[[], nn.Module] | None = None) -> Engine:
     return Engine(make_task(options, load_data(data_source(options)), model))
 
 
-def make_task(options: Options, data: FederatedData, model: Callable[[], nn.Module] | None = None) -> Task:
+def make_task(
+    options: Options, data: FederatedData, model: Callable[[], nn.Module] | None = None
+) -> Task:
     shape, outputs = data.x.shape[1:], model_outputs(options, data.classes)
     sizes = (options[f"model.{name}"] for name in ("hidden", "layer", "dropout"))
-    decay = options["fedopt.annealing_gamma"], options["fedopt.annealing_step_size"]
     return Task(
         data,
         model or partial(build_model, options["model.type"], shape, outputs, *sizes),
@@ -82,7 +88,8 @@ def make_task(options: Options, data: FederatedData, model: Callable[[], nn.Modu
         clip=max(0.0, options["grad.grad_clip"]),
         optimiser=_optimiser(options, "train.optimizer"),
         server=_optimiser(options, "fedopt.optimizer") if options["fedopt.use"] else None,
-        server_decay=decay if options["fedopt.annealing"] else (1.0, 1),
+        server_decay=server_decay(options),
+        dropout=options["model.dropout"],
         device=_device(options),
         precision=options["stepwise.precision"],
         memory_mb=options["stepwise.memory_mb"],
@@ -92,13 +99,19 @@ def make_task(options: Options, data: FederatedData, model: Callable[[], nn.Modu
 
 def _optimiser(options: Options, section: str) -> Optimiser:
     kinds = {name: kind for name, kind in vars(torch.optim).items() if hasattr(kind, "step")}
-    name = choose(f"{section}.type", options[f"{section}.type"], kinds.keys() - {"Optimizer", "LBFGS", "SparseAdam"})
+    name = choose(
+        f"{section}.type",
+        options[f"{section}.type"],
+        kinds.keys() - {"Optimizer", "LBFGS", "SparseAdam"},
+    )
     known = [f"{section}.{argument}" for argument in inspect.signature(kinds[name]).parameters]
     arguments = {}
     for key, value in options.items():
         if key.startswith(section) and key != f"{section}.type" and (value or key not in SHARED):
             if key not in known:
-                raise StepwiseError(f"unknown config key {key!r} for {name}{suggestion(key, known)}")
+                raise StepwiseError(
+                    f"unknown config key {key!r} for {name}{suggestion(key, known)}"
+                )
             if key not in SHARED:
                 arguments[key.removeprefix(f"{section}.")] = value
     return Optimiser(name, arguments)
@@ -108,5 +121,7 @@ def _device(options: Options) -> str:
     if not (options["use_gpu"] and torch.cuda.is_available()):
         return "cpu"
     if options["device"] >= torch.cuda.device_count():
-        raise StepwiseError(f"device is {options['device']}, but there are {torch.cuda.device_count()} GPUs")
+        raise StepwiseError(
+            f"device is {options['device']}, but there are {torch.cuda.device_count()} GPUs"
+        )
     return f"cuda:{max(0, options['device'])}"

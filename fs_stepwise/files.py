@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import yaml
-
 from fs_stepwise.errors import StepwiseError
 
 MAX_DEPTH = 20

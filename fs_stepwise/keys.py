@@ -11,6 +11,13 @@ def random_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest(), "big")
 
 
+def digest(value: object) -> str:
+    """Return a short hash of some bytes, or of how a value prints."""
+    return hashlib.sha256(value if isinstance(value, bytes) else repr(value).encode()).hexdigest()[
+        :16
+    ]
+
+
 def random_share(*parts: int | str) -> float:
     """Return a uniform number in [0, 1)."""
     return random_key(*parts) / 2**48

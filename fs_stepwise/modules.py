@@ -8,22 +8,25 @@ from torch import nn
 _DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
-def _dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Find dropout layers, and the number named `dropout` that FederatedScope's models keep."""
-    return [
-        (module, "p" if isinstance(module, _DROPOUTS) else "dropout")
-        for module in model.modules()
-        if isinstance(module, _DROPOUTS) or isinstance(getattr(module, "dropout", None), (int, float))
-    ]
+class Dropouts:
+    """A model's dropout layers, and the numbers named `dropout` that FederatedScope's models keep.
 
+    The config's own `model.dropout` stands for the rates that the model was built with, which
+    for a user's or a pretrained model need not be that number.
+    """
 
-def has_dropout(model: nn.Module) -> bool:
-    return bool(_dropout_rates(model))
+    def __init__(self, model: nn.Module, configured: float = 0.0) -> None:
+        self._configured = configured
+        places = [
+            (module, "p" if isinstance(module, _DROPOUTS) else "dropout")
+            for module in model.modules()
+        ]
+        self._places = [place for place in places if type(getattr(*place, None)) in (int, float)]
+        self.built = [getattr(*place) for place in self._places]
 
-
-def set_dropout(model: nn.Module, rate: float) -> None:
-    for module, attribute in _dropout_rates(model):
-        setattr(module, attribute, rate)
+    def set(self, rate: float) -> None:
+        for place, built in zip(self._places, self.built):
+            setattr(*place, built if rate == self._configured else rate)
 
 
 def smallest_batch(model: nn.Module) -> int:

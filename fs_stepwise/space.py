@@ -139,7 +139,9 @@ def load_space(name: str) -> Space:
 def parse_space(content: Mapping[str, Any]) -> Space:
     if not content:
         raise StepwiseError("the search space is empty")
-    return Space({key: _dimension(str(key), entry) for key, entry in sorted(content.items(), key=str)})
+    return Space(
+        {key: _dimension(str(key), entry) for key, entry in sorted(content.items(), key=str)}
+    )
 
 
 def _dimension(key: str, entry: Any) -> Dimension:
@@ -150,7 +152,9 @@ def _dimension(key: str, entry: Any) -> Dimension:
     fields = ("type", "choices") if kind == "cate" else ("type", "lower", "upper", "log")
     for name in entry:
         if name not in fields:
-            raise StepwiseError(f"{key} has an unknown field {name!r}{suggestion(str(name), fields)}")
+            raise StepwiseError(
+                f"{key} has an unknown field {name!r}{suggestion(str(name), fields)}"
+            )
     if kind == "cate":
         choices = entry.get("choices")
         if not isinstance(choices, (list, tuple)) or not choices:

@@ -41,7 +41,9 @@ class Layout:
         """Return the entries as views. Leading dimensions of `flat` are kept."""
         lead = flat.shape[:-1]
         parts = flat.split_with_sizes(self.sizes, -1)
-        return {n: part.view(lead + shape) for n, part, shape in zip(self.names, parts, self.shapes)}
+        return {
+            n: part.view(lead + shape) for n, part, shape in zip(self.names, parts, self.shapes)
+        }
 
     def state_dict(self, flat: Tensor) -> dict[str, Tensor]:
         """Return a state dict on the CPU that shares no memory with `flat`."""
@@ -82,8 +84,8 @@ class ServerOptimiser(NamedTuple):
 
     optimiser: torch.optim.Optimizer
     step: Callable[[Tensor, Tensor], Tensor]
-    decay: Callable[[int], float]
-    """The factor on the step size after a number of steps."""
+    decay: tuple[float, int]
+    """The step size is multiplied by the first number once in so many steps."""
 
     def apply(
         self, weights: Tensor, change: Tensor, memory: Memory, setting: Setting
@@ -91,7 +93,7 @@ class ServerOptimiser(NamedTuple):
         """Take one step from the optimiser state in `memory`, which is left as it was."""
         (group,) = self.optimiser.param_groups
         steps = memory.get("steps", torch.tensor(0))
-        group["lr"] = setting.server_lr * self.decay(int(steps))
+        group["lr"] = setting.server_lr * self.decay[0] ** (int(steps) // self.decay[1])
         if "momentum" in group:
             group["momentum"] = setting.server_momentum
         self.optimiser.state.clear()

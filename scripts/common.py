@@ -23,7 +23,9 @@ SMALL = {"model.hidden": 128, "stepwise.space": "paper_small", "use_gpu": False}
 
 
 def parser(doc):
-    arguments = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawTextHelpFormatter)
+    arguments = argparse.ArgumentParser(
+        description=doc, formatter_class=argparse.RawTextHelpFormatter
+    )
     arguments.add_argument(
         "--data-root", type=Path, required=True, help="holds femnist/, cifar10/ and openml/"
     )

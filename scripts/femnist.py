@@ -21,7 +21,15 @@ from common import ROOT, SMALL, Results, parser, print_table, spread
 
 SEEDS = (1, 2, 3)
 ENGINE = [sys.executable, "-m", "fs_stepwise", "run"]
-KEPT = ("val_loss", "test_loss", "test_acc", "rounds", "local_samples", "virtual_seconds", "recommended")
+KEPT = (
+    "val_loss",
+    "test_loss",
+    "test_acc",
+    "rounds",
+    "local_samples",
+    "virtual_seconds",
+    "recommended",
+)
 
 
 def launch(command, folder, overrides):
@@ -30,7 +38,9 @@ def launch(command, folder, overrides):
     if folder.exists():
         values["stepwise.resume"] = folder
     words = [str(word) for pair in values.items() for word in pair]
-    process = subprocess.Popen([*command, "--cfg", str(ROOT / "yaml/femnist_stepwise.yaml"), *words])
+    process = subprocess.Popen(
+        [*command, "--cfg", str(ROOT / "yaml/femnist_stepwise.yaml"), *words]
+    )
     memory, peak = [], 0
     while process.poll() is None:
         status = Path(f"/proc/{process.pid}/status")
@@ -42,7 +52,9 @@ def launch(command, folder, overrides):
     if process.returncode:
         sys.exit(process.returncode)
     result = json.loads((folder / "result.json").read_text())
-    quarters = [max(memory[n * len(memory) // 4 : (n + 1) * len(memory) // 4], default=0) for n in range(4)]
+    quarters = [
+        max(memory[n * len(memory) // 4 : (n + 1) * len(memory) // 4], default=0) for n in range(4)
+    ]
     return {**{key: result[key] for key in KEPT}, "peak_mb": peak, "mb_by_quarter": quarters}
 
 
@@ -53,7 +65,11 @@ def main():
     arguments.add_argument("--outdir", type=Path, default=Path("exp"), help="for the run folders")
     arguments = arguments.parse_args()
     results, part = Results(arguments.results, "femnist"), arguments.part
-    common = {"data.file_path": arguments.data_root / "femnist", "eval.split": "['val']", "stepwise.threads": 1}
+    common = {
+        "data.file_path": arguments.data_root / "femnist",
+        "eval.split": "['val']",
+        "stepwise.threads": 1,
+    }
     commands, seeds = {"engine": ENGINE}, SEEDS
     if part == "default":
         overrides = {**SMALL, "federate.total_round_num": 200, "eval.freq": 10}
@@ -69,13 +85,18 @@ def main():
     for backend, command in commands.items():
         runs = []
         for seed in seeds:
-            folder, values = arguments.outdir / f"{part}_{backend}_{seed}", {**common, **overrides, "seed": seed}
+            folder, values = (
+                arguments.outdir / f"{part}_{backend}_{seed}",
+                {**common, **overrides, "seed": seed},
+            )
             key = {"part": part, "backend": backend, "seed": seed}
             runs.append(results.get(lambda: launch(command, folder, values), **key))  # noqa: B023
         accuracy, loss = ([run[name] for run in runs] for name in ("test_acc", "val_loss"))
         memory = max(run["peak_mb"] for run in runs), runs[0]["mb_by_quarter"]
         rows.append([backend, spread(accuracy, scale=100), spread(loss, ".3f"), *memory])
-    print_table(["Back end", "Test accuracy, %", "Validation loss", "Peak MB", "MB by quarter"], rows)
+    print_table(
+        ["Back end", "Test accuracy, %", "Validation loss", "Peak MB", "MB by quarter"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,11 @@ class Work:
 
     def _training(self, client):
         x, y = map(torch.from_numpy, self.task.data.part(client, "train"))
-        lone = x.ndim == 2 and len(y) % self.setting.batch_size == 1 and self.config.model.type == "mlp"
+        lone = (
+            x.ndim == 2
+            and len(y) % self.setting.batch_size == 1
+            and self.config.model.type == "mlp"
+        )
         return (x[:-1], y[:-1]) if lone else (x, y)  # BatchNorm cannot train on one sample
 
     def cohort_of(self, number):
@@ -73,7 +77,9 @@ def plain_loop(work, warm, rounds):
 @torch.no_grad()
 def _scores(model, x, y):
     outputs = model.eval()(x)
-    return F.cross_entropy(outputs, y, reduction="sum").item(), (outputs.argmax(1) == y).sum().item()
+    return F.cross_entropy(outputs, y, reduction="sum").item(), (
+        outputs.argmax(1) == y
+    ).sum().item()
 
 
 def pfl_research(work, warm, rounds):
@@ -89,7 +95,9 @@ def pfl_research(work, warm, rounds):
     from pfl.model.pytorch import PyTorchModel
 
     module = work.task.make_model()
-    module.loss = lambda x, y: F.cross_entropy((module if module.training else module.train())(x), y)
+    module.loss = lambda x, y: F.cross_entropy(
+        (module if module.training else module.train())(x), y
+    )
     module.metrics = lambda x, y: {
         name: Weighted(value, len(y)) for name, value in zip(("loss", "acc"), _scores(module, x, y))
     }
@@ -136,7 +144,11 @@ def federatedscope(work, warm, rounds, method="FedAvg"):
     config.federate.method = method
     values = {k: v for k, v in leaves(work.config) if method == "stepwise" or "stepwise" not in k}
     with tempfile.TemporaryDirectory() as folder:
-        values |= {"federate.method": method, "federate.total_round_num": warm + rounds, "outdir": folder}
+        values |= {
+            "federate.method": method,
+            "federate.total_round_num": warm + rounds,
+            "outdir": folder,
+        }
         config.merge_from_list([word for pair in values.items() for word in pair])
         data = to_federatedscope(work.task.data, config)
         config.freeze(inform=False, save=False)

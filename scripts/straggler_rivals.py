@@ -16,11 +16,17 @@ class OverSelection(Grouping):
 
     def _choose(self):
         population = len(self.population.train)
-        return () if self.busy else sample_clients(self.seed, self.formed, population, self._selected)
+        return (
+            () if self.busy else sample_clients(self.seed, self.formed, population, self._selected)
+        )
 
     def deadline(self, job):
         times = [
-            sum(self._devices.times(client, self.population.load(job, client), 2 * self._kilobits, 0))
+            sum(
+                self._devices.times(
+                    client, self.population.load(job, client), 2 * self._kilobits, 0
+                )
+            )
             for client in job.clients
         ]
         return sorted(times)[self.cohort - 1]

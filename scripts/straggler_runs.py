@@ -20,7 +20,14 @@ class Bench:
     def __init__(self, root, data, rounds, **overrides):
         preset, paths = workload(root, data)
         sizes = {"federate.total_round_num": rounds, "federate.sample_client_num": COHORTS[data]}
-        values = {**paths, **SMALL, **CONSTANT, **sizes, "eval.split": ["val"], "stepwise.threads": 1}
+        values = {
+            **paths,
+            **SMALL,
+            **CONSTANT,
+            **sizes,
+            "eval.split": ["val"],
+            "stepwise.threads": 1,
+        }
         self.options = read_options(load_config(preset, {**values, **overrides}))
 
     @functools.cached_property
@@ -74,16 +81,24 @@ class Bench:
                     if event["val_acc"] >= stop_at or event["seconds"] > give_up:
                         return {"curve": curve}
         everyone = tuple(range(len(self.engine.population.test)))
-        (report,) = self.engine.run(store, [Evaluate(0, coordinator.referee.best.id, everyone, ("test",))])
+        (report,) = self.engine.run(
+            store, [Evaluate(0, coordinator.referee.best.id, everyone, ("test",))]
+        )
         hits = np.nan_to_num(report.accuracies[0]) * self.engine.population.test
-        return {"curve": curve, "val_acc": coordinator.referee.scores["val_acc"], "hits": hits.round().astype(int).tolist()}
+        return {
+            "curve": curve,
+            "val_acc": coordinator.referee.scores["val_acc"],
+            "hits": hits.round().astype(int).tolist(),
+        }
 
     def retimed(self, curve, speeds, seed):
         """Synchronous training does not depend on speeds, so only its clock is run again."""
         clock, seconds = self.clock("sync", speeds, seed), {}
         while not clock.coordinator.done:
             jobs = [job for job in clock.take() if isinstance(job, (Train, Evaluate))]
-            clock.deliver([Report(j.id, j.clients, [[1.0] * len(j.clients)] * j.rows) for j in jobs], 0.0)
+            clock.deliver(
+                [Report(j.id, j.clients, [[1.0] * len(j.clients)] * j.rows) for j in jobs], 0.0
+            )
             events = clock.coordinator.take_events()
             seconds.update({e["rounds"]: e["seconds"] for e in events if e["event"] == "round"})
         return [[rounds, seconds[rounds], accuracy] for rounds, _, accuracy in curve]

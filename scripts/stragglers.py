@@ -15,7 +15,10 @@ SEEDS = {"femnist": (1, 2, 3), "cifar10": (1,)}
 RATES = {"femnist": (0.05, 0.1), "cifar10": (0.05,)}
 RIVALS = {
     "femnist": {
-        "fedbuff": [{"buffer": size, "discount": power} for size, power in ((5, 0.5), (10, 0.0), (2, 1.0), (10, 0.5))],
+        "fedbuff": [
+            {"buffer": size, "discount": power}
+            for size, power in ((5, 0.5), (10, 0.0), (2, 1.0), (10, 0.5))
+        ],
         "overselection": [{"factor": 1.5}, {"factor": 2.5}],
     },
     "cifar10": {"fedbuff": [{"buffer": 3, "discount": 0.5}], "overselection": [{"factor": 1.5}]},
@@ -26,7 +29,9 @@ SPEEDS = ("related", "unrelated")
 class Comparison:
     def __init__(self, root, results, data):
         self.bench, self.results, self.data = Bench(root, data, ROUNDS[data]), results, data
-        self.lr = max(RATES[data], key=lambda lr: self.run("sync", "unrelated", 1, lr=lr)["val_acc"])
+        self.lr = max(
+            RATES[data], key=lambda lr: self.run("sync", "unrelated", 1, lr=lr)["val_acc"]
+        )
 
     def run(self, method, speeds, seed, stop=(), **knobs):
         def measure():
@@ -45,7 +50,9 @@ class Comparison:
         target = 0.95 * sync["val_acc"]
         slow = time_to(sync["curve"], target)
         stop = () if method == "groups" else (target, slow)  # a rival is judged on time alone
-        return slow / time_to(self.run(method, speeds, seed, stop, lr=self.lr, **knobs)["curve"], target)
+        return slow / time_to(
+            self.run(method, speeds, seed, stop, lr=self.lr, **knobs)["curve"], target
+        )
 
     def groups_row(self, speeds):
         gains, whole, changes = [], [], []
@@ -55,13 +62,19 @@ class Comparison:
             whole.append(runs[0]["curve"][-1][1] / runs[1]["curve"][-1][1])
             changes.append([self.bench.accuracies(run["hits"], speeds, seed) for run in runs])
         accuracies = [
-            spread([pair[method][who] for pair in changes], scale=100) for who in (0, 1) for method in (0, 1)
+            spread([pair[method][who] for pair in changes], scale=100)
+            for who in (0, 1)
+            for method in (0, 1)
         ]
         return [speeds, spread(gains), spread(whole), *accuracies]
 
     def rival_row(self, method):
-        knobs = max(RIVALS[self.data][method], key=lambda k: self.speed_up(method, "unrelated", 1, **k))
-        gains = [[self.speed_up(method, s, seed, **knobs) for seed in SEEDS[self.data]] for s in SPEEDS]
+        knobs = max(
+            RIVALS[self.data][method], key=lambda k: self.speed_up(method, "unrelated", 1, **k)
+        )
+        gains = [
+            [self.speed_up(method, s, seed, **knobs) for seed in SEEDS[self.data]] for s in SPEEDS
+        ]
         return [method, knobs, *map(spread, gains)]
 
 
@@ -69,13 +82,25 @@ def main():
     arguments = parser(__doc__)
     arguments.add_argument("data", choices=ROUNDS)
     arguments = arguments.parse_args()
-    comparison = Comparison(arguments.data_root, Results(arguments.results, "stragglers"), arguments.data)
+    comparison = Comparison(
+        arguments.data_root, Results(arguments.results, "stragglers"), arguments.data
+    )
     print(f"Learning rate {comparison.lr}\n")
     print_table(
-        ["Speeds", "To target", "Whole run", "Sync, %", "Groups, %", "Slowest fifth: sync, %", "Groups, %"],
+        [
+            "Speeds",
+            "To target",
+            "Whole run",
+            "Sync, %",
+            "Groups, %",
+            "Slowest fifth: sync, %",
+            "Groups, %",
+        ],
         [comparison.groups_row(speeds) for speeds in SPEEDS],
     )
-    print_table(["Rival", "Settings", *SPEEDS], [comparison.rival_row(m) for m in RIVALS[arguments.data]])
+    print_table(
+        ["Rival", "Settings", *SPEEDS], [comparison.rival_row(m) for m in RIVALS[arguments.data]]
+    )
 
 
 if __name__ == "__main__":

@@ -51,11 +51,15 @@ def train(task, settings, rounds=2, **details):
     engine.run(store, [Create(1, key=7)])
     models = [1] * len(settings)
     for key in range(rounds):
-        jobs = [Train(next(number), m, CLIENTS, s, key, **details) for m, s in zip(models, settings)]
+        jobs = [
+            Train(next(number), m, CLIENTS, s, key, **details) for m, s in zip(models, settings)
+        ]
         reports = engine.run(store, jobs)
         merges = [Merge(next(number), job.model, (job.id,), (1.0,), job.setting) for job in jobs]
         models = [merge.id for merge in merges]
-        scores = engine.run(store, [*merges, *(Evaluate(0, m, CLIENTS, ("val", "test")) for m in models)])
+        scores = engine.run(
+            store, [*merges, *(Evaluate(0, m, CLIENTS, ("val", "test")) for m in models)]
+        )
     states = [engine.layout.state_dict(store.vectors[model]).values() for model in models]
     weights = [torch.cat([t.flatten() for t in state if t.is_floating_point()]) for state in states]
     return weights, reports, scores
@@ -84,7 +88,9 @@ def test_one_round_on_paper():
     for fast in (True, False):
         engine = Engine(Task(data, model, fast=fast))
         store = engine.new_store()
-        (report,) = engine.run(store, [Create(1, 0), Train(2, 1, (0, 1), Setting(lr=0.1), 0, (), True, True)])
+        (report,) = engine.run(
+            store, [Create(1, 0), Train(2, 1, (0, 1), Setting(lr=0.1), 0, (), True, True)]
+        )
         engine.run(store, [Merge(3, 1, (2,), (1.0,), Setting())])
         assert store.vectors[3].tolist() == pytest.approx([0.45, -0.25])
         assert [row[0] for row in report.losses] == pytest.approx([1.0, 1.4**2])
@@ -108,7 +114,12 @@ def test_one_round_on_paper():
 def test_stacked_path_matches_plain_path(kind, options, device):
     task = make_task(kind, **options)
     assert isinstance(Engine(task).learner, StackedLearner)
-    details = {"before": True, "after": True, "probes": tuple(MIXED[1:3]), "work": (0.5, 1, 1, 1, 0.3)}
+    details = {
+        "before": True,
+        "after": True,
+        "probes": tuple(MIXED[1:3]),
+        "work": (0.5, 1, 1, 1, 0.3),
+    }
     fast = train(dataclasses.replace(task, device=device), MIXED, **details)
     assert_same(fast, train(dataclasses.replace(task, fast=False), MIXED, **details), 1e-3)
 
@@ -179,7 +190,9 @@ def test_discarded_branch_and_probes_change_nothing(kind):
     assert torch.equal(run(branch=True), run(branch=False))
 
 
-@pytest.mark.parametrize("field", ["lr", "weight_decay", "momentum", "steps", "batch_size", "dropout", "mu"])
+@pytest.mark.parametrize(
+    "field", ["lr", "weight_decay", "momentum", "steps", "batch_size", "dropout", "mu"]
+)
 @pytest.mark.parametrize("kind", ["mlp", "convnet2"])
 def test_each_hyperparameter_takes_effect(kind, field):
     base = Setting(lr=0.01, batch_size=8)
@@ -219,7 +232,9 @@ def test_stale_updates_keep_variances_positive():
     engine = Engine(make_task("mlp"))
     store = engine.new_store()
     engine.run(store, [Create(1, 0), Train(2, 1, CLIENTS, Setting(lr=0, batch_size=4, steps=9), 0)])
-    engine.run(store, [Merge(n + 1, n if n > 2 else 1, (2,), (1.0,), Setting()) for n in range(2, 8)])
+    engine.run(
+        store, [Merge(n + 1, n if n > 2 else 1, (2,), (1.0,), Setting()) for n in range(2, 8)]
+    )
     assert engine.layout.state_dict(store.vectors[8])["norms.0.running_var"].min() > 0
 
 
@@ -228,7 +243,9 @@ def test_each_epoch_visits_each_sample_once(size, batch_size, epochs, key):
     per_epoch = math.ceil(size / batch_size)
     lane = Lane(0, 1, Setting(batch_size=batch_size), key, epochs * per_epoch, per_epoch, False)
     plan = plan_batches([lane], np.array([0, 100]), np.array([100, size]), batch_size, True)
-    seen = np.concatenate([rows[:n] for rows, n in zip(plan.rows, plan.sizes)]).reshape(epochs, size)
+    seen = np.concatenate([rows[:n] for rows, n in zip(plan.rows, plan.sizes)]).reshape(
+        epochs, size
+    )
     assert (np.sort(seen) == np.arange(100, 100 + size)).all()
     if size > 20:
         assert len({tuple(order) for order in [*seen, np.sort(seen[0])]}) == epochs + 1

@@ -22,10 +22,16 @@ DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 def read_arrays(path: Path) -> Samples:
     """Read an `.npz`, a LEAF shard, or a folder that holds either kind."""
     if path.is_file():
-        return read_leaf([(str(path), path.read_bytes())]) if path.suffix.lower() == ".json" else read_npz(path)
+        return (
+            read_leaf([(str(path), path.read_bytes())])
+            if path.suffix.lower() == ".json"
+            else read_npz(path)
+        )
     if (path / "cifar-10-batches-py").is_dir():
         return read_cifar10(path, download=False)
-    archives = {file.name.lower(): file for file in sorted(path.iterdir()) if file.suffix.lower() == ".npz"}
+    archives = {
+        file.name.lower(): file for file in sorted(path.iterdir()) if file.suffix.lower() == ".npz"
+    }
     if {"train.npz", "test.npz"} <= archives.keys():
         return _with_test(read_npz(archives["train.npz"]), read_npz(archives["test.npz"]))
     if len(archives) > 1:
@@ -39,15 +45,23 @@ def read_npz(path: Path) -> Samples:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise StepwiseError(f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
+                raise StepwiseError(
+                    f"{path} unpacks to more than the limit of {MAX_BYTES >> 30} GiB"
+                )
         with np.load(path, allow_pickle=False) as content:
             names = {name.lower(): name for name in content.files}
             if not {"x", "y"} <= names.keys():
-                raise StepwiseError(f"{path} must hold arrays x and y; it has {', '.join(content.files)}")
+                raise StepwiseError(
+                    f"{path} must hold arrays x and y; it has {', '.join(content.files)}"
+                )
             owners = names.get("writer") or names.get("client")
-            samples = Samples(content[names["x"]], content[names["y"]], content[owners] if owners else None)
+            samples = Samples(
+                content[names["x"]], content[names["y"]], content[owners] if owners else None
+            )
     except (*DAMAGE, MemoryError) as error:
-        raise StepwiseError(f"{path} is damaged or is not an .npz file of numbers: {error}") from error
+        raise StepwiseError(
+            f"{path} is damaged or is not an .npz file of numbers: {error}"
+        ) from error
     return _checked(samples, path)
 
 
@@ -57,7 +71,9 @@ def read_leaf(shards: Iterable[tuple[str, bytes]]) -> Samples:
     source = ""
     for source, content in shards:
         try:
-            users = {name: user for name, user in json.loads(content)["user_data"].items() if user["y"]}
+            users = {
+                name: user for name, user in json.loads(content)["user_data"].items() if user["y"]
+            }
             for writer, user in users.items():
                 x = np.array(user["x"], np.float32)
                 side = math.isqrt(x[0].size)
@@ -68,9 +84,13 @@ def read_leaf(shards: Iterable[tuple[str, bytes]]) -> Samples:
                 labels += user["y"]
                 writers += [writer] * len(x)
         except (*DAMAGE, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
-            raise StepwiseError(f"{source} is damaged or is not a LEAF image file: {error!r}") from error
+            raise StepwiseError(
+                f"{source} is damaged or is not a LEAF image file: {error!r}"
+            ) from error
     if len({block.shape[1] for block in images}) != 1:
-        raise StepwiseError(f"the LEAF files up to {source} hold no images, or images of several sizes")
+        raise StepwiseError(
+            f"the LEAF files up to {source} hold no images, or images of several sizes"
+        )
     return _checked(Samples(np.concatenate(images), np.array(labels), np.array(writers)), source)
 
 
@@ -79,7 +99,9 @@ def read_cifar10(root: Path, download: bool) -> Samples:
     try:
         parts = [datasets.CIFAR10(str(root), train, download=download) for train in (True, False)]
     except (*DAMAGE, RuntimeError) as error:
-        raise StepwiseError(f"cannot get CIFAR-10 in {root}: {error}; data.file_path names a local copy") from error
+        raise StepwiseError(
+            f"cannot get CIFAR-10 in {root}: {error}; data.file_path names a local copy"
+        ) from error
     train, test = (Samples(part.data, np.array(part.targets)) for part in parts)
     return _with_test(train, test)
 
@@ -99,7 +121,9 @@ def standardise(x: Array, train: Array) -> tuple[Array, dict[str, Any]]:
     blocks = np.array_split(np.flatnonzero(train), 1 + x.size // 2**22)
     count = train.sum() * math.prod(x.shape[2:])
     mean = sum(x[rows].sum(axes, np.float64, keepdims=True) for rows in blocks) / count
-    spread = np.sqrt(sum(np.square(x[rows] - mean).sum(axes, keepdims=True) for rows in blocks) / count)
+    spread = np.sqrt(
+        sum(np.square(x[rows] - mean).sum(axes, keepdims=True) for rows in blocks) / count
+    )
     spread[spread == 0] = 1
     scaled = x.astype(np.float32, order="C")
     scaled -= mean.astype(np.float32)
@@ -127,9 +151,15 @@ def _leaf_shards(folder: Path) -> list[Path]:
 
 def _with_test(train: Samples, test: Samples) -> Samples:
     if train.x.shape[1:] != test.x.shape[1:] or (train.owners is None) != (test.owners is None):
-        raise StepwiseError("train.npz and test.npz differ in their samples' shape or in their arrays")
+        raise StepwiseError(
+            "train.npz and test.npz differ in their samples' shape or in their arrays"
+        )
     x, y = np.concatenate([train.x, test.x]), np.concatenate([train.y, test.y])
-    owners = None if train.owners is None or test.owners is None else np.append(train.owners, test.owners)
+    owners = (
+        None
+        if train.owners is None or test.owners is None
+        else np.append(train.owners, test.owners)
+    )
     return Samples(x, y, owners, np.arange(len(y)) >= len(train.y))
 
 
@@ -137,9 +167,13 @@ def _checked(samples: Samples, source: object) -> Samples:
     x, y, owners, _ = samples
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if not 2 <= x.ndim <= 4 or not x.size or y.shape != (len(x),):
-        raise StepwiseError(f"{source}: x has shape {x.shape} and y {y.shape}; need a label for each sample")
+        raise StepwiseError(
+            f"{source}: x has shape {x.shape} and y {y.shape}; need a label for each sample"
+        )
     if owners is not None and owners.shape != y.shape:
-        raise StepwiseError(f"{source}: {len(y)} samples, but their writers have shape {owners.shape}")
+        raise StepwiseError(
+            f"{source}: {len(y)} samples, but their writers have shape {owners.shape}"
+        )
     for name, array in (("x", x), ("y", y)):
         if array.dtype.kind not in "buif" or not np.isfinite([array.min(), array.max()]).all():
             raise StepwiseError(f"{source}: {name} has values that are not finite numbers")

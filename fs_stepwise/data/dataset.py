@@ -45,14 +45,22 @@ class FederatedData:
 
     @classmethod
     def assemble(
-        cls, x: Array, y: Array, split: Array, client: Array, classes: int, preprocessing: dict[str, Any]
+        cls,
+        x: Array,
+        y: Array,
+        split: Array,
+        client: Array,
+        classes: int,
+        preprocessing: dict[str, Any],
     ) -> FederatedData:
         """Sort samples by their `split` (0 to 2) and `client` (0 upwards)."""
         clients = int(client.max()) + 1
         place = split * clients + client
         counts = np.bincount(place, minlength=3 * clients).reshape(3, clients)
         if counts.max() > MAX_CLIENT_SAMPLES:
-            raise StepwiseError(f"a client has more than the limit of {MAX_CLIENT_SAMPLES:,} samples")
+            raise StepwiseError(
+                f"a client has more than the limit of {MAX_CLIENT_SAMPLES:,} samples"
+            )
         order = np.argsort(place, kind="stable")
         labels = y[order].astype(np.int64 if classes else np.float32)
         return cls(x[order], labels, counts, classes, preprocessing)

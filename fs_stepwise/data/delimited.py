@@ -37,7 +37,9 @@ def read_delimited(path: Path) -> pd.DataFrame:
         del rows[line]
     for line, row in rows.items():
         if len(row) < width or any(map(str.strip, row[width:])):
-            raise StepwiseError(f"{path}, line {line}: {len(row)} values, but other rows have {width}")
+            raise StepwiseError(
+                f"{path}, line {line}: {len(row)} values, but other rows have {width}"
+            )
         del row[width:]
     if len(rows) < 2:
         raise StepwiseError(f"{path} has no rows of data")
@@ -70,7 +72,9 @@ def _shape(text: str) -> tuple[str, int]:
 
 def _is_title(row: list[str], width: int) -> bool:
     filled = sum(map(bool, map(str.strip, row)))
-    return len(row) < width or (filled <= max(1, width // 4) and not _NUMBER.fullmatch(row[0].strip()))
+    return len(row) < width or (
+        filled <= max(1, width // 4) and not _NUMBER.fullmatch(row[0].strip())
+    )
 
 
 def _has_header(cells: pd.DataFrame) -> bool:
@@ -84,8 +88,13 @@ def _has_header(cells: pd.DataFrame) -> bool:
     if len(counting) > 2 and counting == [str(n) for n in range(len(counting))]:
         return True  # the names that pandas gives an array's columns
     return any(
-        not number and not repeat and cell.lower() not in MISSING and below[column].nunique() < len(below) / 2
-        or not number and cell.lower() not in MISSING and below[column].str.fullmatch(_NUMBER).all()
+        (not number
+        and not repeat
+        and cell.lower() not in MISSING
+        and below[column].nunique() < len(below) / 2)
+        or (not number
+        and cell.lower() not in MISSING
+        and below[column].str.fullmatch(_NUMBER).all())
         for column, (cell, number, repeat) in enumerate(zip(first, numeric, repeats))
     )
 
@@ -135,4 +144,6 @@ def _uses_decimal_comma(numbers: pd.Series, separator: str, path: Path) -> bool:
 
 def _not_a_number(column: pd.Series, value: str, path: Path) -> StepwiseError:
     line = (column == value).idxmax()
-    return StepwiseError(f"{path}, line {line}: {value!r} in column {column.name!r} is not a number")
+    return StepwiseError(
+        f"{path}, line {line}: {value!r} in column {column.name!r} is not a number"
+    )

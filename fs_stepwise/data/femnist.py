@@ -30,7 +30,9 @@ def fetch_femnist(root: Path) -> Samples:
         with tempfile.TemporaryDirectory(dir=cache.parent) as folder:
             download(URL, folder, "femnist.zip")
             with zipfile.ZipFile(Path(folder, "femnist.zip")) as archive:
-                names = sorted(n for n in archive.namelist() if n.endswith(".json") and "/._" not in n)
+                names = sorted(
+                    n for n in archive.namelist() if n.endswith(".json") and "/._" not in n
+                )
                 samples = read_leaf((name, archive.read(name)) for name in tqdm(names, "Unpacking"))
     except (*DAMAGE, http.client.HTTPException) as error:
         raise StepwiseError(

@@ -66,7 +66,12 @@ def load_data(source: Source) -> FederatedData:
 def divide(samples: Samples, source: Source) -> tuple[Array, Array, Array]:
     """Return the rows to use, and each one's split and client."""
     shares = source.splits
-    if len(shares) != 3 or min(shares) < 0 or not shares[0] or not math.isclose(sum(shares), 1, abs_tol=0.011):
+    if (
+        len(shares) != 3
+        or min(shares) < 0
+        or not shares[0]
+        or not math.isclose(sum(shares), 1, abs_tol=0.011)
+    ):
         raise StepwiseError(f"data.splits is {list(shares)}; give three shares that add up to 1")
     default = "writer" if samples.owners is not None else "iid" if source.regression else "lda"
     splitter = choose("data.splitter", source.splitter or default, ("writer", "lda", "iid"))
@@ -77,9 +82,13 @@ def divide(samples: Samples, source: Source) -> tuple[Array, Array, Array]:
         most = 0 if source.client_column else source.clients
         owners = partition.choose_owners(samples.owners, most, source.seed)
     elif source.client_column:
-        raise StepwiseError(f"stepwise.data.client names the clients, so data.splitter cannot be {splitter}")
+        raise StepwiseError(
+            f"stepwise.data.client names the clients, so data.splitter cannot be {splitter}"
+        )
     elif not 1 <= source.clients <= MAX_CLIENTS:
-        raise StepwiseError(f"federate.client_num must be from 1 to {MAX_CLIENTS:,} to divide this data")
+        raise StepwiseError(
+            f"federate.client_num must be from 1 to {MAX_CLIENTS:,} to divide this data"
+        )
     rows = np.flatnonzero(owners >= 0)
     held_out = None if samples.held_out is None else samples.held_out[rows]
     split = partition.draw_splits(owners[rows], shares, held_out, source.seed)
@@ -90,22 +99,32 @@ def divide(samples: Samples, source: Source) -> tuple[Array, Array, Array]:
         return rows, split, partition.deal_iid(split, source.clients, source.seed)
     if source.regression or not source.alpha > 0:
         raise StepwiseError("data.splitter lda needs classes, and an alpha above 0")
-    return rows, split, partition.deal_lda(samples.y, split, source.clients, source.alpha, source.seed)
+    return (
+        rows,
+        split,
+        partition.deal_lda(samples.y, split, source.clients, source.alpha, source.seed),
+    )
 
 
 def _load_table(path: Path, source: Source) -> FederatedData:
     from fs_stepwise.data import tables  # pandas is slow to import
 
-    samples, label = tables.table_samples(tables.read_table(path), source.label, source.client_column)
+    samples, label = tables.table_samples(
+        tables.read_table(path), source.label, source.client_column
+    )
     y = samples.y
     target: dict[str, Any] = {"name": label}
     if not source.regression:
         y, target["classes"] = tables.number_classes(y, label)
     elif y.dtype.kind != "f" or not np.isfinite(y).all():
-        raise StepwiseError(f"column {label!r} is not all numbers, so set criterion.type CrossEntropyLoss")
+        raise StepwiseError(
+            f"column {label!r} is not all numbers, so set criterion.type CrossEntropyLoss"
+        )
     rows, split, client = divide(samples._replace(y=y), source)
     features = samples.x.iloc[rows]
     columns = tables.fit_columns(features[split == 0])
     x = tables.encode_columns(features, list(columns))
     classes = len(target.get("classes", ()))
-    return FederatedData.assemble(x, y[rows], split, client, classes, {"columns": columns, "label": target})
+    return FederatedData.assemble(
+        x, y[rows], split, client, classes, {"columns": columns, "label": target}
+    )

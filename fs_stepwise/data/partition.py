@@ -74,7 +74,9 @@ def choose_owners(owners: Array, most: int, seed: int) -> Array:
 def check_enough(split: Array, clients: int) -> None:
     train, val, _ = np.bincount(split, minlength=3)
     if train < clients:
-        raise StepwiseError(f"{train} training samples are too few for federate.client_num {clients}")
+        raise StepwiseError(
+            f"{train} training samples are too few for federate.client_num {clients}"
+        )
     if not val:
         raise StepwiseError("there is no validation data to tune on; see data.splits")
 

@@ -8,7 +8,12 @@ from pathlib import Path
 from fs_stepwise.data.tables import read_table
 from fs_stepwise.errors import StepwiseError, choose
 
-_LIMITS = {"computation": (0, 1e9), "communication": (1e-3, 1e15), "dropout": (0, 1), "client": (0, math.inf)}
+_LIMITS = {
+    "computation": (0, 1e9),
+    "communication": (1e-3, 1e15),
+    "dropout": (0, 1),
+    "client": (0, math.inf),
+}
 
 
 def read_speeds(path: Path, clients: int) -> dict[str, list[float]]:
@@ -22,11 +27,15 @@ def read_speeds(path: Path, clients: int) -> dict[str, list[float]]:
             raise StepwiseError(f"{path}: column {name} must hold numbers")
         bad = ~column.between(low, high)
         if bad.any():
-            raise StepwiseError(f"{path}, line {bad.idxmax()}: {name} must be from {low:g} to {high:g}")
+            raise StepwiseError(
+                f"{path}, line {bad.idxmax()}: {name} must be from {low:g} to {high:g}"
+            )
     if "client" in table:
         table = table.sort_values("client")
         numbers = table.pop("client")
         if numbers.iloc[0] not in (0, 1) or (numbers.diff().dropna() != 1).any():
-            raise StepwiseError(f"{path}: clients must be numbered from 0 or 1, each once and without gaps")
+            raise StepwiseError(
+                f"{path}: clients must be numbered from 0 or 1, each once and without gaps"
+            )
     rows = [client % len(table) for client in range(clients)]
     return {str(name): column.iloc[rows].astype(float).tolist() for name, column in table.items()}

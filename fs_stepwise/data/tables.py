@@ -22,7 +22,9 @@ MAX_CATEGORIES = 100
 
 def read_table(path: Path) -> pd.DataFrame:
     if not path.is_file():
-        raise StepwiseError(f"{path} is not a file; data.type tabular reads CSV, TSV, ARFF or Parquet")
+        raise StepwiseError(
+            f"{path} is not a file; data.type tabular reads CSV, TSV, ARFF or Parquet"
+        )
     readers = {".arff": _read_arff, ".parquet": _read_parquet, ".pq": _read_parquet}
     if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
         raise StepwiseError(f"{path} is a workbook; save its sheet as CSV")
@@ -41,7 +43,9 @@ def table_samples(table: pd.DataFrame, label: str, client: str) -> tuple[Samples
         raise StepwiseError("the table has no column besides the label and the client")
     for name in filter(None, (label, client)):
         if table[name].isna().any():
-            raise StepwiseError(f"row {table[name].isna().idxmax()} has no value in column {name!r}")
+            raise StepwiseError(
+                f"row {table[name].isna().idxmax()} has no value in column {name!r}"
+            )
     owners = _comparable(table[client]).to_numpy() if client else None
     features = table[[name for name in others if name != label]]
     return Samples(features, _comparable(table[label]).to_numpy(), owners), label
@@ -51,7 +55,9 @@ def number_classes(y: Array, label: str) -> tuple[Array, list[Any]]:
     names, numbers = np.unique(y, return_inverse=True)
     fractional = y.dtype.kind == "f" and bool((y % 1).any())
     if len(names) < 2:
-        raise StepwiseError(f"the label column {label!r} has only one value; see stepwise.data.label")
+        raise StepwiseError(
+            f"the label column {label!r} has only one value; see stepwise.data.label"
+        )
     if len(names) > min(MAX_CLASSES, max(20, len(y) // 2)) or (fractional and len(names) > 20):
         raise StepwiseError(
             f"the label column {label!r} has {len(names)} values in {len(y)} rows; name another "
@@ -80,7 +86,9 @@ def encode_columns(table: pd.DataFrame, columns: list[Mapping[str, Any]]) -> Arr
     """Standardise numbers and one-hot encode text. A missing value becomes zeros."""
     widths = [len(column["categories"]) if "categories" in column else 1 for column in columns]
     if not sum(widths) or sum(widths) * len(table) > MAX_BYTES:
-        raise StepwiseError(f"the table gives {sum(widths)} features; the limit is 1 to 2^31 values in all")
+        raise StepwiseError(
+            f"the table gives {sum(widths)} features; the limit is 1 to 2^31 values in all"
+        )
     x = np.zeros((len(table), sum(widths)), np.float32)
     for column, start in zip(columns, np.cumsum([0, *widths])):
         values = _comparable(table[column["name"]])
@@ -107,7 +115,10 @@ def _read_arff(path: Path) -> pd.DataFrame:
         content = arff.load(io.StringIO(read_text(path, MAX_BYTES)))
     except arff.ArffException as error:
         raise StepwiseError(f"{path} is not a valid ARFF file: {error}") from error
-    kinds = {name: float if kind in ("NUMERIC", "REAL", "INTEGER") else object for name, kind in content["attributes"]}
+    kinds = {
+        name: float if kind in ("NUMERIC", "REAL", "INTEGER") else object
+        for name, kind in content["attributes"]
+    }
     table = pd.DataFrame(content["data"], columns=list(kinds)).astype(kinds)
     return table.set_axis(range(1, len(table) + 1))
 

@@ -19,7 +19,7 @@ from fs_stepwise.engine.stacked_layers import stack_layers
 from fs_stepwise.engine.task import Learner, Task
 from fs_stepwise.federation.jobs import Evaluate, Job, Population, Report, Train
 from fs_stepwise.keys import random_key
-from fs_stepwise.modules import smallest_batch
+from fs_stepwise.modules import Dropouts, smallest_batch
 from fs_stepwise.setting import Setting
 from fs_stepwise.weights import ServerOptimiser, Store, is_usable, seeded
 
@@ -33,7 +33,9 @@ class Engine:
         self.model = self._fresh(random_key("template"))
         self.learner = _learner(task, self.model)
         self.layout = self.learner.layout
-        self.population: Population = task.data.population(task.by_epoch, smallest_batch(self.model))
+        self.population: Population = task.data.population(
+            task.by_epoch, smallest_batch(self.model)
+        )
         self._rows = functools.lru_cache(maxsize=4)(self._find_rows)
         self._plan = functools.lru_cache(maxsize=256)(self._plan_work)
         self._initial = functools.lru_cache(maxsize=1)(self._flat)
@@ -76,7 +78,9 @@ class Engine:
         for index, (_, job) in enumerate(work):
             samples.append(0)
             for row, setting in enumerate((job.setting, *job.probes)):
-                plans, processed = self._plan(job.clients, job.work, setting.steps, setting.batch_size)
+                plans, processed = self._plan(
+                    job.clients, job.work, setting.steps, setting.batch_size
+                )
                 samples[index] += processed
                 scored = job.after or row > 0
                 for column, (client, batches, per_epoch, weight) in enumerate(plans):
@@ -95,7 +99,9 @@ class Engine:
             for position, index in enumerate(chosen):
                 lane, (row, column, weight) = lanes[index], places[index]
                 if lane.scored:
-                    losses[lane.job][row][column] = scores[position] if usable[position] else math.inf
+                    losses[lane.job][row][column] = (
+                        scores[position] if usable[position] else math.inf
+                    )
                 if not usable[position]:
                     updates[position] = 0
                     if weight >= 0:
@@ -127,7 +133,10 @@ class Engine:
         ]
         total = sum(plan.weight for plan in plans) or 1
         return (
-            [(c, plan.batches, plan.per_epoch, plan.weight / total) for c, plan in zip(clients, plans)],
+            [
+                (c, plan.batches, plan.per_epoch, plan.weight / total)
+                for c, plan in zip(clients, plans)
+            ],
             sum(plan.samples for plan in plans),
         )
 
@@ -171,7 +180,6 @@ class Engine:
         parameter = held[: self.layout.trained]
         name, arguments = self.task.server
         optimiser = getattr(torch.optim, name)([parameter], lr=1.0, **arguments)
-        factor, interval = self.task.server_decay
 
         def step(weights: Tensor, change: Tensor) -> Tensor:
             held.copy_(weights)
@@ -179,7 +187,7 @@ class Engine:
             optimiser.step()
             return held.clone()
 
-        return ServerOptimiser(optimiser, step, lambda steps: factor ** (steps // interval))
+        return ServerOptimiser(optimiser, step, self.task.server_decay)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -196,7 +204,12 @@ class Engine:
 
 def _learner(task: Task, model: nn.Module) -> Learner:
     dense = task.data.x.ndim == 2 and task.precision != "bfloat16"
-    if task.fast and dense and task.optimiser.plain_sgd and task.sets_dropout:
+    if (
+        task.fast
+        and dense
+        and task.optimiser.plain_sgd
+        and set(Dropouts(model).built) <= {task.dropout}
+    ):
         layers = stack_layers(model, layers_of(model) or ())
         if layers:
             return StackedLearner(task, model, layers)

@@ -69,7 +69,11 @@ class SerialLearner(Learner):
         plan = self.batches([lane], min(lane.setting.batch_size, int(data.counts[0][lane.client])))
         steps = zip(self.tensor(plan.rows), self.tensor(plan.noise()), plan.sizes.tolist())
         batches = ((self.x[rows[:n]], self.y[rows[:n]], noise[:n]) for rows, noise, n in steps)
-        own = nullcontext() if self.threaded else seeded(random_key(lane.key, lane.client), self.device)
+        own = (
+            nullcontext()
+            if self.threaded
+            else seeded(random_key(lane.key, lane.client), self.device)
+        )
         with own, torch.enable_grad():
             worker.fit(lane.setting, batches)
         loss = math.nan
@@ -87,7 +91,9 @@ class SerialLearner(Learner):
         outputs = worker.predict(self.x[batch] for batch in rows.split(EVAL_BATCH))
         y = self.y[rows]
         losses = self.task.loss(outputs, y, reduction="none")
-        hits = outputs.argmax(1) == y if self.task.data.classes else torch.full_like(losses, math.nan)
+        hits = (
+            outputs.argmax(1) == y if self.task.data.classes else torch.full_like(losses, math.nan)
+        )
         return torch.stack([losses, hits.float()])
 
     def _worker(self, weights: Tensor) -> Worker:

@@ -69,7 +69,9 @@ class _Convolution(torch.autograd.Function):
             spectrum = torch.mm(columns.data, image).view(len(of_result), samples, -1)
             filters = torch.mm(columns.kernel, kernel).view(len(of_result), -1, outputs)
             torch.mm(to_data, torch.bmm(of_result, filters.transpose(1, 2)).flatten(1), out=image)
-            torch.mm(to_kernel, torch.bmm(spectrum.transpose(1, 2), of_result).flatten(1), out=kernel)
+            torch.mm(
+                to_kernel, torch.bmm(spectrum.transpose(1, 2), of_result).flatten(1), out=kernel
+            )
         of_weight = _along_rows(rows.kernel.t(), kernels).unflatten(2, (-1, outputs))
         return (
             _as_image(_along_rows(rows.data.t(), images), samples),

@@ -38,7 +38,9 @@ class StackedLearner(Learner):
         widths = {size: self._width(size) for size in {lane.setting.batch_size for lane in lanes}}
         ranks = [(widths[lane.setting.batch_size], -lane.batches) for lane in lanes]
         order = sorted(range(len(lanes)), key=ranks.__getitem__)
-        sources = torch.stack(list(models)) if len(models) * self.layout.size <= self._block else None
+        sources = (
+            torch.stack(list(models)) if len(models) * self.layout.size <= self._block else None
+        )
         for width, run in itertools.groupby(order, lambda index: ranks[index][0]):
             pending = list(run)
             start = 0
@@ -76,7 +78,12 @@ class StackedLearner(Learner):
         """Return how many lanes go in a stack: to fit the cache, the memory cap and the shuffle."""
         step = 3 * self.layout.size + width * self._sample_floats
         plan = 16 * (longest.batches * width + self._largest_client)
-        return max(1, min(self._block // step, self._most_floats // (2 * plan), 2**20 // (longest.batches + 1)))
+        return max(
+            1,
+            min(
+                self._block // step, self._most_floats // (2 * plan), 2**20 // (longest.batches + 1)
+            ),
+        )
 
     def _weights(self, flat: Tensor) -> Weights:
         views = self.layout.views(flat.unsqueeze(1))
@@ -102,7 +109,10 @@ class StackedLearner(Learner):
 
     def _validate(self, weights: Weights, lanes: Sequence[Lane]) -> list[float]:
         clients = [lane.client for lane in lanes]
-        starts, counts = self.task.data.starts[1][clients, None], self.task.data.counts[1][clients, None]
+        starts, counts = (
+            self.task.data.starts[1][clients, None],
+            self.task.data.counts[1][clients, None],
+        )
         totals = torch.zeros(len(lanes), device=self.device)
         most = max(1, self._block // (len(lanes) * self._sample_floats))
         for first in range(0, int(counts.max()), most):
@@ -126,7 +136,11 @@ class StackedLearner(Learner):
         sizes = plan.sizes[:, None, None].astype(np.float32)
         per_step = [
             self.tensor(array).split_with_sizes(plan.active)
-            for array in (plan.rows, (np.arange(width) < sizes) / sizes, sizes / np.maximum(sizes - 1, 1))
+            for array in (
+                plan.rows,
+                (np.arange(width) < sizes) / sizes,
+                sizes / np.maximum(sizes - 1, 1),
+            )
         ]
         labels = self.y.take(self.tensor(plan.rows)).unsqueeze(1)
         noise: Sequence[Tensor | None] = [None] * len(plan.active)

@@ -43,7 +43,9 @@ class Layer:
     def evaluate(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         return x
 
-    def train(self, x: Tensor, weights: Sequence[Tensor], step: Step) -> tuple[Tensor, Backward | None]:
+    def train(
+        self, x: Tensor, weights: Sequence[Tensor], step: Step
+    ) -> tuple[Tensor, Backward | None]:
         return x, None
 
 
@@ -108,7 +110,9 @@ class ReLU(Layer):
 
 
 class Dropout(Layer):
-    def train(self, x: Tensor, weights: Sequence[Tensor], step: Step) -> tuple[Tensor, Backward | None]:
+    def train(
+        self, x: Tensor, weights: Sequence[Tensor], step: Step
+    ) -> tuple[Tensor, Backward | None]:
         if step.noise is None:
             return x, None
         mask = dropout_mask(step.noise, self.position, x.shape[2], step.dropout)

@@ -43,8 +43,8 @@ class Task:
     """FedOpt's optimiser; None for FedAvg."""
     server_decay: tuple[float, int] = (1.0, 1)
     """FedOpt's step size is multiplied by the first number once in so many steps."""
-    sets_dropout: bool = True
-    """Whether `Setting.dropout` replaces the model's own rates."""
+    dropout: float = 0.0
+    """The value of `Setting.dropout` that stands for the rates that the model is built with."""
     device: str = "cpu"
     precision: str = "float32"
     memory_mb: int = 1024

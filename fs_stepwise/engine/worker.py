@@ -15,7 +15,7 @@ from fs_stepwise.engine import spectral
 from fs_stepwise.engine.batches import dropout_mask
 from fs_stepwise.engine.models import layers_of
 from fs_stepwise.engine.task import Task
-from fs_stepwise.modules import set_dropout, uses_bfloat16
+from fs_stepwise.modules import Dropouts, uses_bfloat16
 from fs_stepwise.setting import Setting
 
 # A linear layer with this many weights is updated without forming its gradient.
@@ -29,14 +29,14 @@ class Worker:
         self.task = task
         self.device = torch.device(task.device)
         self.model = copy.deepcopy(model).to(self.device)
+        self._dropouts = Dropouts(self.model, task.dropout)
         self.layers = layers_of(self.model)
         self.lowered = uses_bfloat16(task.precision, self.device)
 
     def fit(self, setting: Setting, batches: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
         """Train on batches of inputs, targets and places in the dropout noise."""
         self.model.train()
-        if self.task.sets_dropout:
-            set_dropout(self.model, setting.dropout)
+        self._dropouts.set(setting.dropout)
         parameters = self.stepped(setting)
         start = [parameter.detach().clone() for parameter in parameters] if setting.mu else []
         name, arguments = self.task.optimiser
@@ -81,7 +81,11 @@ class Worker:
         return layer(x)  # type: ignore[no-any-return]
 
     def _precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, dtype=torch.bfloat16) if self.lowered else nullcontext()
+        return (
+            torch.autocast(self.device.type, dtype=torch.bfloat16)
+            if self.lowered
+            else nullcontext()
+        )
 
 
 class FastWorker(Worker):
@@ -131,7 +135,9 @@ class FastWorker(Worker):
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             squares = [gradient.square().sum() for gradient in gradients]
             squares += [(x @ x.t() * (of_y @ of_y.t())).sum().abs() for _, x, of_y in factors]
-            scale = float((self.task.clip / (torch.stack(squares).sum().sqrt() + 1e-6)).clamp(max=1))
+            scale = float(
+                (self.task.clip / (torch.stack(squares).sum().sqrt() + 1e-6)).clamp(max=1)
+            )
             for gradient in gradients if scale != 1 else ():
                 gradient.mul_(scale)
         for weight, x, of_y in factors:

@@ -51,7 +51,9 @@ class VirtualClock(RealClock):
         for report in reports:
             closes, times = self._timings.pop(report.job)
             if times:
-                seconds, busy = zip(*map(times.__getitem__, report.clients)) if report.clients else ((), ())
+                seconds, busy = (
+                    zip(*map(times.__getitem__, report.clients)) if report.clients else ((), ())
+                )
                 report = report._replace(seconds=seconds, busy=busy)
             heapq.heappush(self._due, (closes, report.job, report))
         while self._due and not coordinator.outbox.jobs:
@@ -69,7 +71,9 @@ class VirtualClock(RealClock):
         times, work = {}, []
         for client, share in zip(job.clients, shares_of(job)):
             start = self._free_at.get(client, now)  # a client does its jobs one after another
-            transfer, busy = devices.times(client, population.load(job, client, share), kilobits, start)
+            transfer, busy = devices.times(
+                client, population.load(job, client, share), kilobits, start
+            )
             self._free_at[client] = start + min(transfer + busy, job.deadline)
             closes = max(closes, self._free_at[client])
             if transfer + busy <= job.deadline and not devices.drops_out(client, job.id):

@@ -62,7 +62,10 @@ class Coordinator:
                 self.policy.model = self._in_store = models[standing["model"][0]]
                 self._merged = self.policy.model.step
             if standing["best"]:
-                self.referee.best, self.referee.scores = models[standing["best"][0]], standing["scores"]
+                self.referee.best, self.referee.scores = (
+                    models[standing["best"][0]],
+                    standing["scores"],
+                )
         self._start_turns()
 
     def standing(self) -> Event:
@@ -70,7 +73,7 @@ class Coordinator:
         model, best = (m and [m.id, m.step, m.age] for m in (self._in_store, self.referee.best))
         return {
             **{name: getattr(self.ledger, name) for name in ("downloads", "uploads", "samples")},
-            **{"seconds": self.now, "numbered": self.outbox.numbered, "model": model, "best": best},
+            "seconds": self.now, "numbered": self.outbox.numbered, "model": model, "best": best,
             "scores": self.referee.scores if best else None,
         }
 
@@ -103,7 +106,9 @@ class Coordinator:
 
     def _start_turns(self) -> None:
         ledger = self.ledger
-        while self._training and (clients := self.grouping.form(ledger.available // 2, ledger.progress)):
+        while self._training and (
+            clients := self.grouping.form(ledger.available // 2, ledger.progress)
+        ):
             turn = Turn(clients, self.grouping.seed, self.outbox, self.ledger, self.grouping)
             self._training = self._advance(_Running(clients, self.policy.turn(turn)), None)
         if not self._open and not self._merged:
@@ -189,6 +194,7 @@ class Coordinator:
                 "rounds": self.ledger.rounds,
                 "seconds": self.now,
                 "groups": self.grouping.groups,
+                "asked": len(job.clients),
                 "merged": merged,
                 "slowest": max(report.seconds, default=math.nan),
             }

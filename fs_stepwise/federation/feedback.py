@@ -24,7 +24,9 @@ class Feedback(NamedTuple):
         """The loss per sample: infinite if the model has diverged, NaN if nobody could tell."""
         total = self.weight
         counts = self.counts
-        return sum(counts[c] * loss for c, loss in self.losses.items()) / total if total else math.nan
+        return (
+            sum(counts[c] * loss for c, loss in self.losses.items()) / total if total else math.nan
+        )
 
     @property
     def weight(self) -> int:
@@ -65,7 +67,9 @@ def repaired(report: Report, job: ClientJob) -> tuple[Report, bool]:
         faults["samples"] = 0
     if (report.seconds or report.busy) and not (
         _table((report.seconds, report.busy), 2, size)
-        and all(0 <= busy <= seconds < math.inf for busy, seconds in zip(report.busy, report.seconds))
+        and all(
+            0 <= busy <= seconds < math.inf for busy, seconds in zip(report.busy, report.seconds)
+        )
     ):
         faults.update(seconds=(), busy=())
     return (report._replace(**faults), False) if faults else (report, True)

@@ -128,13 +128,17 @@ class SpeedGroups(Grouping):
         super().observe(job, report)
         self.speeds.observe(job, report)
         if self._automatic and (self._alone or len(self.speeds.recent()) >= self.cohort):
-            self.groups = min(self.cohort, 1 + int(math.log(self.speeds.spread(), SPREAD_PER_GROUP)))
+            self.groups = min(
+                self.cohort, 1 + int(math.log(self.speeds.spread(), SPREAD_PER_GROUP))
+            )
 
     def work(self, job: Train) -> tuple[float, ...]:
         """Shorten the work of clients that would take longer than most do."""
         if self._alone or not self._haste or not self._timed(job):
             return ()
-        target = statistics.median(self.speeds.usual(c) for c in self.speeds.recent() or job.clients)
+        target = statistics.median(
+            self.speeds.usual(c) for c in self.speeds.recent() or job.clients
+        )
         least = 1 - (1 - LEAST_WORK) * self._haste
         shares = []
         for client in job.clients:
@@ -152,7 +156,9 @@ class SpeedGroups(Grouping):
         if self._alone:
             return 1.0
         mean = self.speeds.mean
-        samples = sum(self.population.train[client] * self._rarity(client, mean) for client in clients)
+        samples = sum(
+            self.population.train[client] * self._rarity(client, mean) for client in clients
+        )
         boost = 1 + (BOOST - 1) * self._haste
         # A staleness of one cohort is the usual when a cohort's worth is always at work.
         discount = math.sqrt(2 / (1 + staleness))

@@ -67,7 +67,9 @@ class Referee:
         if not self._closing or self._open:
             return
         if self.best is None:
-            raise StepwiseError("no model had a finite validation loss (is the learning rate too high?)")
+            raise StepwiseError(
+                "no model had a finite validation loss (is the learning rate too high?)"
+            )
         if "test_loss" in self.scores:
             self.done = True
         else:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.files import check_format, read_yaml
 from fs_stepwise.setting import FIELDS, Setting
@@ -41,6 +40,14 @@ class Schedule(NamedTuple):
     """The training data's hash, and the config values that a replay must share."""
 
 
+def ancestry(jobs: Mapping[int, Mapping[str, Any]], model: int) -> list[Mapping[str, Any]]:
+    """Return the journal's job that created the model's line, and then its merges."""
+    line = [jobs[model]]
+    while line[-1]["event"] == "merge" and len(line) <= len(jobs):
+        line.append(jobs[line[-1]["model"]])
+    return line[::-1]
+
+
 def trace(events: Iterable[Mapping[str, Any]], model: int) -> tuple[int, list[Step]]:
     """Follow the journal back from `model`. Return its initial key and its steps."""
     jobs, merged = {}, {}
@@ -49,10 +56,7 @@ def trace(events: Iterable[Mapping[str, Any]], model: int) -> tuple[int, list[St
             jobs[event["id"]] = event
         elif event["event"] == "round":
             merged[event["job"]] = event["merged"]
-    line = [jobs[model]]
-    while line[-1]["event"] == "merge":
-        line.append(jobs[line[-1]["model"]])
-    line.reverse()
+    line = ancestry(jobs, model)
     position = {event["id"]: index for index, event in enumerate(line)}
     steps = []
     for event in line[1:]:
@@ -62,7 +66,9 @@ def trace(events: Iterable[Mapping[str, Any]], model: int) -> tuple[int, list[St
             shares = dict(zip(job["clients"], job.get("work", ())))
             work = tuple(shares[client] for client in clients) if shares else ()
             setting = Setting(**job["setting"])
-            updates.append(Update(position[job["model"]], clients, work, setting, job["key"], weight))
+            updates.append(
+                Update(position[job["model"]], clients, work, setting, job["key"], weight)
+            )
         steps.append(Step(updates, Setting(**event["setting"])))
     return line[0]["key"], steps
 
@@ -79,16 +85,24 @@ def dump_schedule(schedule: Schedule) -> str:
     for step in schedule.steps:
         updates = [
             {
-                **{"from": update.source, "weight": update.weight, "key": update.key},
+                "from": update.source, "weight": update.weight, "key": update.key,
                 "clients": list(update.clients),
                 **({"work": list(update.work)} if update.work else {}),
-                **({"set": changes(update.setting, step.setting)} if update.setting != step.setting else {}),
+                **(
+                    {"set": changes(update.setting, step.setting)}
+                    if update.setting != step.setting
+                    else {}
+                ),
             }
             for update in step.updates
         ]
         steps.append({"set": changes(step.setting, previous), "updates": updates})
         previous = step.setting
-    head = {"format": FORMAT, "recommended": by_key(schedule.recommended), "context": dict(schedule.context)}
+    head = {
+        "format": FORMAT,
+        "recommended": by_key(schedule.recommended),
+        "context": dict(schedule.context),
+    }
     return yaml.dump(head, Dumper=yaml.CSafeDumper, sort_keys=False) + yaml.dump(
         {"key": schedule.key, "steps": steps},
         Dumper=yaml.CSafeDumper,
@@ -119,12 +133,19 @@ def read_schedule(path: Path, population: int) -> Schedule:
 def _update(entry: Mapping[str, Any], setting: Setting, index: int, population: int) -> Update:
     clients, work = tuple(map(int, entry["clients"])), tuple(map(float, entry.get("work", ())))
     source, weight = int(entry["from"]), float(entry["weight"])
-    if not clients or len(set(clients)) < len(clients) or min(clients) < 0 or max(clients) >= population:
+    if (
+        not clients
+        or len(set(clients)) < len(clients)
+        or min(clients) < 0
+        or max(clients) >= population
+    ):
         raise ValueError(f"step {index + 1} must name distinct clients from 0 to {population - 1}")
     shares_fit = len(work) in (0, len(clients)) and all(0 < share <= 1 for share in work)
     if not (0 <= source <= index and 0 < weight < 1e6 and shares_fit):
         raise ValueError(f"step {index + 1} has an impossible from, weight or work")
-    return Update(source, clients, work, setting.with_values(entry.get("set", {})), _key(entry["key"]), weight)
+    return Update(
+        source, clients, work, setting.with_values(entry.get("set", {})), _key(entry["key"]), weight
+    )
 
 
 def _key(value: Any) -> int:

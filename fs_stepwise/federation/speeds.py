@@ -35,9 +35,15 @@ class Speeds:
             return
         population, shares = self._population, dict(zip(job.clients, job.shares))
         for client, seconds, busy in zip(report.clients, report.seconds, report.busy):
-            seen = (seconds - busy) / 2, busy / max(1.0, population.load(job, client, shares[client]))
+            seen = (
+                (seconds - busy) / 2,
+                busy / max(1.0, population.load(job, client, shares[client])),
+            )
             link, pace = self._known.get(client, seen)
-            self._known[client] = link + SMOOTHING * (seen[0] - link), pace + SMOOTHING * (seen[1] - pace)
+            self._known[client] = (
+                link + SMOOTHING * (seen[0] - link),
+                pace + SMOOTHING * (seen[1] - pace),
+            )
             self._recent.append(client)
         samples = sum(population.local_work(client, job.setting).samples for client in job.clients)
         self._passes = 3 * samples / max(1, sum(population.train[client] for client in job.clients))

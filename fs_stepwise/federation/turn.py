@@ -85,7 +85,12 @@ class Turn:
     """
 
     def __init__(
-        self, clients: tuple[int, ...], seed: int, outbox: Outbox, ledger: Ledger, grouping: Grouping
+        self,
+        clients: tuple[int, ...],
+        seed: int,
+        outbox: Outbox,
+        ledger: Ledger,
+        grouping: Grouping,
     ) -> None:
         self.clients = clients
         self.share = len(clients) / ledger.cohort

@@ -54,7 +54,9 @@ class Auto(Policy):
         """During a duel, the share by which the challenger must win."""
 
     def turn(self, turn: Turn) -> Steps:
-        if not self._runners and (turn.progress >= SCREEN_ENDS or turn.left < 2 or not self._screen.wave):
+        if not self._runners and (
+            turn.progress >= SCREEN_ENDS or turn.left < 2 or not self._screen.wave
+        ):
             self._open_race(turn)
         if not self._runners:
             yield from self._probe(turn)
@@ -93,7 +95,9 @@ class Auto(Policy):
         if self._handicap is not None:
             scores = [losses[0], losses[1] + self._handicap * abs(losses[1])]
         kept = sorted(range(len(runners)), key=scores.__getitem__)[: (len(runners) + 1) // 2]
-        turn.note("race", candidates=[runner.values for runner in runners], losses=losses, kept=kept)
+        turn.note(
+            "race", candidates=[runner.values for runner in runners], losses=losses, kept=kept
+        )
         won = self._handicap is not None and kept == [1]
         self._keep([runners[index] for index in kept], turn)
         if won:  # go on in the same direction, and soon
@@ -117,7 +121,9 @@ class Auto(Policy):
         self._until -= turn.share
         settings = tuple(self._annealed(probe, turn) for probe in probes.values())
         details = {"before": alone, "after": bool(probes), "probes": settings}
-        outcomes = yield [turn.train(r.model, self._annealed(r.values, turn), **details) for r in runners]
+        outcomes = yield [
+            turn.train(r.model, self._annealed(r.values, turn), **details) for r in runners
+        ]
         for runner, before, outcome in zip(runners, undone, outcomes):
             if runner.undone == before:  # or it started from a model that was rejected since
                 self._advance(runner, outcome, turn)
@@ -135,9 +141,13 @@ class Auto(Policy):
         runner.undone += 1
         runner.values = moves(self._space, runner.values, -1).get(LR, runner.values)
         self._tally = Tally(len(self._runners))
-        turn.note("undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values)
+        turn.note(
+            "undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values
+        )
 
-    def _scout(self, values: Values, probes: dict[str, Values], outcome: Outcome, turn: Turn) -> None:
+    def _scout(
+        self, values: Values, probes: dict[str, Values], outcome: Outcome, turn: Turn
+    ) -> None:
         """Add up the probes' evidence, and start a duel if any move looks better."""
         tally = self._tally
         tally.size = 1 + len(probes)

@@ -34,7 +34,9 @@ class Guard:
             return True
         last, level = self._last, self._level
         limits = {
-            client: HARM * max(abs(last[client]), level) if client in last else HARM_UNPAIRED * level
+            client: HARM * max(abs(last[client]), level)
+            if client in last
+            else HARM_UNPAIRED * level
             for client in feedback.losses
         }
         doubt = 1 + FEW_SAMPLES / feedback.weight + (1 - share)
@@ -55,4 +57,6 @@ class Guard:
         earlier = {client: loss for client, loss in self._changes.items() if not math.isnan(loss)}
         self._changes = {}
         before = sum(earlier.values())
-        return max(0.0, 1 - sum(map(self._last.__getitem__, earlier)) / before) if before > 0 else 0.0
+        return (
+            max(0.0, 1 - sum(map(self._last.__getitem__, earlier)) / before) if before > 0 else 0.0
+        )

@@ -20,7 +20,11 @@ class Paper(Policy):
         searcher.memory = LATEST_TURNS * (len(self._space.varying) + 1)
 
     def turn(self, turn: Turn) -> Steps:
-        values = self._searcher.ask() or self._searcher.best() or self._space.from_unit([0.5] * len(self._space))
+        values = (
+            self._searcher.ask()
+            or self._searcher.best()
+            or self._space.from_unit([0.5] * len(self._space))
+        )
         probes = [self._space.neighbour(values, key, +1) for key in self._space.varying]
         settings = tuple(map(self._base.with_values, probes))
         setting = self._base.with_values(values)
@@ -38,7 +42,13 @@ class Paper(Policy):
             if feedback.losses and math.isfinite(local.after.mean):
                 self._searcher.tell(probe, score + feedback.mean - local.after.on(feedback).mean)
         self.setting = self._base.with_values(self._searcher.best() or values)
-        turn.note("feedback", values=values, local=local.after.mean, merged=merged.before.mean, score=score)
+        turn.note(
+            "feedback",
+            values=values,
+            local=local.after.mean,
+            merged=merged.before.mean,
+            score=score,
+        )
 
 
 def blend(local: float, merged: float, clients: int) -> float:

@@ -17,7 +17,9 @@ class Replay(Policy):
         if self.model is not None:
             return
         steps = self._schedule.steps
-        last_use = {update.source: index for index, step in enumerate(steps) for update in step.updates}
+        last_use = {
+            update.source: index for index, step in enumerate(steps) for update in step.updates
+        }
         self.model = turn.create(self._schedule.key)
         models = {0: self.model}
         for index, step in enumerate(steps):
@@ -28,5 +30,7 @@ class Replay(Policy):
             updates = [(o.update, u.weight) for o, u in zip(outcomes, step.updates) if o.update]
             if updates:
                 self.model = turn.combine(self.model, updates, step.setting)
-            models = {step: model for step, model in models.items() if last_use.get(step, -1) > index}
+            models = {
+                step: model for step, model in models.items() if last_use.get(step, -1) > index
+            }
             models[index + 1] = self.model

@@ -30,10 +30,14 @@ class Checkpoint:
         self._folder.mkdir(exist_ok=True)
         for number in store.vectors.keys() - self._written:
             tensors = {"vector": store.vectors[number], **store.memories.get(number, {})}
-            arrays: dict[str, Any] = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+            arrays: dict[str, Any] = {
+                name: tensor.cpu().numpy() for name, tensor in tensors.items()
+            }
             with replacing(self._file(number)) as file:
                 np.savez(file, **arrays)
-        write_text(self._state, json.dumps({"format": FORMAT, "handles": list(store.vectors), **state}))
+        write_text(
+            self._state, json.dumps({"format": FORMAT, "handles": list(store.vectors), **state})
+        )
         for number in self._written - store.vectors.keys():
             self._file(number).unlink()
         self._written = set(store.vectors)
@@ -50,9 +54,21 @@ class Checkpoint:
                     tensors = {name: torch.from_numpy(arrays[name]) for name in arrays.files}
                 store.vectors[number] = tensors.pop("vector").view(store.layout.size).to(device)
                 # An optimiser keeps its step counts on the CPU.
-                store.memories[number] = {n: t.to(device) if t.dim() else t for n, t in tensors.items()}
-        except (OSError, EOFError, ValueError, KeyError, TypeError, RuntimeError, zipfile.BadZipFile) as error:
-            raise StepwiseError(f"the checkpoint in {self._folder} is damaged: {error!r}") from error
+                store.memories[number] = {
+                    n: t.to(device) if t.dim() else t for n, t in tensors.items()
+                }
+        except (
+            OSError,
+            EOFError,
+            ValueError,
+            KeyError,
+            TypeError,
+            RuntimeError,
+            zipfile.BadZipFile,
+        ) as error:
+            raise StepwiseError(
+                f"the checkpoint in {self._folder} is damaged: {error!r}"
+            ) from error
         self._written = set(store.vectors)
         return state
 

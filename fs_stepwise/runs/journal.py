@@ -53,7 +53,9 @@ def job_events(jobs: Iterable[Job]) -> list[Event]:
 
 
 def reports_event(reports: Sequence[Report], now: float) -> Event:
-    entries = [{name: value for name, value in report._asdict().items() if value} for report in reports]
+    entries = [
+        {name: value for name, value in report._asdict().items() if value} for report in reports
+    ]
     return {"event": "reports", "now": now, "reports": entries}
 
 
@@ -61,7 +63,10 @@ def parse_reports(event: Event) -> list[Report]:
     reports = []
     for entry in event["reports"]:
         tables = {
-            name: [[math.nan if value is None else value for value in row] for row in entry.get(name, ())]
+            name: [
+                [math.nan if value is None else value for value in row]
+                for row in entry.get(name, ())
+            ]
             for name in ("losses", "accuracies")
         }
         reports.append(Report(**{"clients": (), **entry, **tables}))

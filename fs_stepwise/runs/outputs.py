@@ -21,7 +21,6 @@ from fs_stepwise.runs.plan import Plan
 from fs_stepwise.weights import Store
 
 
-
 def write(
     folder: Path, plan: Plan, coordinator: Coordinator, store: Store, preprocessing: dict[str, Any]
 ) -> dict[str, Any]:
@@ -32,10 +31,14 @@ def write(
     with replacing(folder / "model.pt") as file:
         file.write(saved.getbuffer())
     if preprocessing:
-        write_text(folder / "preprocessing.json", json.dumps({"format": journal.FORMAT, **preprocessing}))
+        write_text(
+            folder / "preprocessing.json", json.dumps({"format": journal.FORMAT, **preprocessing})
+        )
     recommended = coordinator.policy.setting
     key, steps = trace(journal.read_events(folder), best.id)
-    write_text(folder / "schedule.yaml", dump_schedule(Schedule(key, steps, recommended, plan.context)))
+    write_text(
+        folder / "schedule.yaml", dump_schedule(Schedule(key, steps, recommended, plan.context))
+    )
     result: dict[str, Any] = journal.finite(
         {
             "format": journal.FORMAT,

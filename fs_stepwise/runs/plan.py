@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from fs_stepwise.federation.groups import Grouping, SpeedGroups
 from fs_stepwise.federation.jobs import Population
 from fs_stepwise.federation.schedule import Schedule, read_schedule
 from fs_stepwise.federation.turn import Policy
+from fs_stepwise.keys import digest
 from fs_stepwise.options import Options
 from fs_stepwise.policies.auto import Auto
 from fs_stepwise.policies.fixed import Fixed
@@ -47,6 +47,8 @@ class Federation(NamedTuple):
     simulated: bool = True
     devices: Devices | None = None
     """Speeds that take the place of `stepwise.devices`."""
+    start: str = ""
+    """A hash of the initial weights, if they do not follow from a key."""
 
 
 class Plan:
@@ -62,7 +64,8 @@ class Plan:
         self.space = search_space(options) if self.policy in ("auto", "paper") else Space()
         check_space(self.space, self.setting, options, federation)
         self.context = {
-            "train_data": federation.fingerprints["train"],
+            "train data": federation.fingerprints["train"],
+            **({"initial weights": federation.start} if federation.start else {}),
             **{k: v for k, v in options.items() if k.startswith(_TRAINING) and k not in FIELDS},
         }
         self.schedule = self._schedule()
@@ -74,12 +77,13 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """Return all that must be the same for a run to be resumed."""
         return {
+            **self.context,
             "back end": self.federation.backend,
             **{f"{split} data": value for split, value in self.federation.fingerprints.items()},
             **{key: value for key, value in self.options.items() if key not in _INCIDENTAL},
             "stepwise.space": {key: vars(dimension) for key, dimension in self.space.items()},
-            "stepwise.schedule": _digest(self.schedule),
-            "device speeds": _digest(self.devices),
+            "stepwise.schedule": digest(self.schedule),
+            "device speeds": digest(self.devices),
         }
 
     def clock(self) -> RealClock:
@@ -91,7 +95,9 @@ class Plan:
             number = None if groups == "auto" else min(int(groups), self.cohort)
             grouping = SpeedGroups(population, self.cohort, options["seed"], number)
         budget = options["federate.total_round_num"]
-        coordinator = Coordinator(self._policy(), grouping, budget, options["eval.freq"], options["eval.split"])
+        coordinator = Coordinator(
+            self._policy(), grouping, budget, options["eval.freq"], options["eval.split"]
+        )
         if self.federation.simulated:
             return VirtualClock(coordinator, self.devices, self.federation.model_bytes)
         return RealClock(coordinator)
@@ -102,20 +108,26 @@ class Plan:
         if self.policy == "fixed":
             return Fixed(self.setting)
         options = self.options
-        searcher = make_searcher(options["stepwise.searcher"], self.space, options["seed"], options["stepwise.algorithm"])
+        searcher = make_searcher(
+            options["stepwise.searcher"], self.space, options["seed"], options["stepwise.algorithm"]
+        )
         return (Paper if self.policy == "paper" else Auto)(self.setting, searcher)
 
     def _schedule(self) -> Schedule | None:
         path = self.options["stepwise.schedule"]
         if (self.policy == "replay") != bool(path):
-            raise StepwiseError("stepwise.policy replay and stepwise.schedule go together; give both or neither")
+            raise StepwiseError(
+                "stepwise.policy replay and stepwise.schedule go together; give both or neither"
+            )
         if not path:
             return None
         schedule = read_schedule(Path(path), self.clients)
         check_same(schedule.context, self.context, f"cannot replay {path}")
         needed = sum(len(u.clients) for step in schedule.steps for u in step.updates) / self.cohort
         if needed > self.options["federate.total_round_num"]:
-            raise StepwiseError(f"replaying {path} takes {needed:g} rounds; raise federate.total_round_num")
+            raise StepwiseError(
+                f"replaying {path} takes {needed:g} rounds; raise federate.total_round_num"
+            )
         return schedule
 
 
@@ -138,7 +150,16 @@ def cohort_size(options: Options, clients: int) -> int:
 
 def base_setting(options: Options) -> Setting:
     """Return the config's own values, which hold wherever the search space is silent."""
-    return Setting().with_values({key: options[key] for key in FIELDS if not _switched_off(key, options)})
+    return Setting().with_values(
+        {key: options[key] for key in FIELDS if not _switched_off(key, options)}
+    )
+
+
+def server_decay(options: Options) -> tuple[float, int]:
+    """Return the factor on FedOpt's step size, and once in how many steps it is applied."""
+    if not options["fedopt.annealing"]:
+        return 1.0, 1
+    return options["fedopt.annealing_gamma"], options["fedopt.annealing_step_size"]
 
 
 def search_space(options: Options) -> Space:
@@ -150,10 +171,14 @@ def check_space(space: Space, setting: Setting, options: Options, federation: Fe
     """Refuse to tune what would have no effect."""
     for key in space:
         if _switched_off(key, options):
-            raise StepwiseError(f"the search space has {key}, which needs {key.split('.')[0]}.use True")
+            raise StepwiseError(
+                f"the search space has {key}, which needs {key.split('.')[0]}.use True"
+            )
         section, _, name = key.rpartition(".")
         if name == "momentum" and options[f"{section}.type"] not in ("SGD", "RMSprop"):
-            raise StepwiseError(f"the search space has {key}, but {options[f'{section}.type']} has none")
+            raise StepwiseError(
+                f"the search space has {key}, but {options[f'{section}.type']} has none"
+            )
     if DROPOUT in space and not federation.has_dropout:
         raise StepwiseError(f"the search space has {DROPOUT}, but the model has no dropout")
     smallest = space[BATCH_SIZE].lower if BATCH_SIZE in space else setting.batch_size
@@ -191,7 +216,11 @@ def model_outputs(options: Options, classes: int) -> int:
 
 
 def simulated_devices(options: Options, clients: int) -> Devices:
-    values = {key.rpartition(".")[2]: options[key] for key in options if key.startswith("stepwise.devices.")}
+    values = {
+        key.rpartition(".")[2]: options[key]
+        for key in options
+        if key.startswith("stepwise.devices.")
+    }
     profile, seed = values["profile"], options["seed"]
     if profile.lower() in PROFILES:
         factors = slowness(profile.lower(), values["spread"], clients, seed)
@@ -209,14 +238,11 @@ def simulated_devices(options: Options, clients: int) -> Devices:
             f"nor one of {', '.join(PROFILES)}"
         )
     computation, communication, dropout = (
-        columns.get(name, [values[name]] * clients) for name in ("computation", "communication", "dropout")
+        columns.get(name, [values[name]] * clients)
+        for name in ("computation", "communication", "dropout")
     )
     return Devices(computation, communication, dropout, values["drift"], values["period"], seed)
 
 
 def _switched_off(key: str, options: Options) -> bool:
     return not options.get(f"{key.split('.')[0]}.use", True)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -45,7 +45,11 @@ class Progress:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(ledger.rounds - self._bar.n)
         elif ledger.rounds > self._first:
-            left = (now - self._start) * (ledger.budget - ledger.rounds) / (ledger.rounds - self._first)
+            left = (
+                (now - self._start)
+                * (ledger.budget - ledger.rounds)
+                / (ledger.rounds - self._first)
+            )
             line = f"round {ledger.rounds:.0f}/{ledger.budget}, {tqdm.format_interval(left)} left, {status}"
             print(line, file=sys.stderr, flush=True)
 
@@ -65,6 +69,8 @@ def summary(result: Mapping[str, Any], folder: Path) -> str:
     if result["recommended"]:
         setting = " ".join(f"{key} {value:.4g}" for key, value in result["recommended"].items())
         lines.append(f"  Train with one setting:  stepwise.policy fixed {setting}")
-    lines.append(f"  Train this model again:  stepwise.policy replay stepwise.schedule {shlex.quote(str(folder))}")
+    lines.append(
+        f"  Train this model again:  stepwise.policy replay stepwise.schedule {shlex.quote(str(folder))}"
+    )
     lines.append(f"  Model, journal and report.html:  {folder}")
     return "\n".join(lines)

@@ -28,7 +28,13 @@ from fs_stepwise.weights import Store
 CHECKPOINT_SECONDS = 2.0
 CHECKPOINT_SHARE = 0.03
 # All that a run can have written if it was killed before its journal began.
-_BEFORE_JOURNAL = {"config.yaml", "config.yaml.partial", "exp_print.log", "run.lock", journal.NAME + ".partial"}
+_BEFORE_JOURNAL = {
+    "config.yaml",
+    "config.yaml.partial",
+    "exp_print.log",
+    "run.lock",
+    journal.NAME + ".partial",
+}
 
 
 class Run:
@@ -76,7 +82,9 @@ class Run:
                 return
             self._journal = resources.enter_context((folder / journal.NAME).open("r+b"))
             self._catch_up()
-            self._progress = Progress(self._clock.coordinator, self.plan.space, self.plan.options["verbose"] > 0)
+            self._progress = Progress(
+                self._clock.coordinator, self.plan.space, self.plan.options["verbose"] > 0
+            )
             resources.callback(self._progress.close)
             self._resources = resources.pop_all()
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
@@ -107,13 +115,20 @@ class Run:
         if self.result is None:
             self._journal.flush()
             self._progress.close()
-            self.result = outputs.write(self.folder, self.plan, self._clock.coordinator, self.store, preprocessing)
+            self.result = outputs.write(
+                self.folder, self.plan, self._clock.coordinator, self.store, preprocessing
+            )
         self._checkpoint.remove()
         self._resources.close()
         (self.folder / "run.lock").unlink(missing_ok=True)
         if self.plan.options["verbose"] > 0:
             print(summary(self.result, self.folder))
         return self.result
+
+    def final_weights(self) -> torch.Tensor | None:
+        """Return the model that `finish` wrote, or None if the run had finished before."""
+        best = self._clock.coordinator.referee.best
+        return self.store.vectors[best.id] if best else None
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -128,7 +143,9 @@ class Run:
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"interrupted; {hint}") from None
         except OSError as error:
-            raise StepwiseError(f"cannot write in {self.folder}: {error.strerror or error}; {hint}") from error
+            raise StepwiseError(
+                f"cannot write in {self.folder}: {error.strerror or error}; {hint}"
+            ) from error
 
     def _header(self) -> Event:
         return {
@@ -136,7 +153,6 @@ class Run:
             "format": journal.FORMAT,
             "identity": self.plan.identity(),
             "cohort": self.plan.cohort,
-            "val_samples": self.plan.federation.population.val,
             "simulated": self.plan.federation.simulated,
         }
 
@@ -170,7 +186,9 @@ class Run:
             for event in journal.read_events(self.folder, size)
             if event["event"] in ("restart", "reports", "create", "train", "merge", "evaluate")
         ]
-        start = max((n + 1 for n, event in enumerate(events) if event["event"] == "restart"), default=0)
+        start = max(
+            (n + 1 for n, event in enumerate(events) if event["event"] == "restart"), default=0
+        )
         self._clock.coordinator.start(events[start - 1]["standing"] if start else None)
         unanswered: dict[int, Job] = {}
         stored = []
@@ -199,7 +217,9 @@ class Run:
         self._journal.flush()
         os.fsync(self._journal.fileno())
         standing = self._clock.coordinator.standing()
-        self._checkpoint.save(self.store, {"journal_bytes": self._journal.tell(), "standing": standing})
+        self._checkpoint.save(
+            self.store, {"journal_bytes": self._journal.tell(), "standing": standing}
+        )
         took = time.monotonic() - began
         self._next_checkpoint = began + max(CHECKPOINT_SECONDS, took / CHECKPOINT_SHARE)
 

@@ -21,7 +21,9 @@ def make_searcher(
 ) -> Searcher:
     name = choose("stepwise.searcher", name, SEARCHERS)
     if algorithm and name not in ("optuna", "ray"):
-        raise StepwiseError(f"stepwise.algorithm is {algorithm!r}, but searcher {name} has only one")
+        raise StepwiseError(
+            f"stepwise.algorithm is {algorithm!r}, but searcher {name} has only one"
+        )
     module, kind, package = SEARCHERS[name]
     searcher: Searcher = getattr(require(f"{__name__}.{module}", package), kind)(
         space, seed, algorithm, memory

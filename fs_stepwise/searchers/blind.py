@@ -14,7 +14,9 @@ class RandomSearcher(Searcher):
 
     def ask(self) -> Values:
         self._asked += 1
-        return self.space.from_unit([random_share(self.seed, self._asked, key) for key in self.space])
+        return self.space.from_unit(
+            [random_share(self.seed, self._asked, key) for key in self.space]
+        )
 
 
 class GridSearcher(Searcher):

@@ -51,7 +51,9 @@ class OptunaSearcher(LibrarySearcher):
         try:
             trial = self._study.ask(self._distributions)
         except ImportError as error:
-            raise StepwiseError(f"Optuna's {self.algorithm} needs: pip install {error.name}") from error
+            raise StepwiseError(
+                f"Optuna's {self.algorithm} needs: pip install {error.name}"
+            ) from error
         return trial, [trial.params[key] for key in self.space]
 
     def _complete(self, trial: Any, loss: float) -> None:

@@ -83,7 +83,9 @@ class Trials:
             trains = []
             for run in runs:
                 clients, key = draws[self._seeds[run]]
-                trains.append(Train(next(self._numbers), self._models[run], clients, self._settings[run], key))
+                trains.append(
+                    Train(next(self._numbers), self._models[run], clients, self._settings[run], key)
+                )
             self.engine.run(self._store, trains)
             jobs: list[Job] = []
             spent: list[int] = []
@@ -117,7 +119,9 @@ class Trials:
     def load(self, folder: str | Path) -> None:
         """Continue from what `save` wrote. The settings stay as they are."""
         store = self.engine.new_store()
-        state: dict[str, Any] | None = Checkpoint(Path(folder)).load(store, self.engine.learner.device)
+        state: dict[str, Any] | None = Checkpoint(Path(folder)).load(
+            store, self.engine.learner.device
+        )
         if not state or len(state.get("models", ())) != len(self._models):
             raise StepwiseError(f"{folder} holds no checkpoint of {len(self._models)} trials")
         self._store, self.round, self._models = store, state["round"], state["models"]

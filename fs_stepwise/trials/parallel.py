@@ -15,7 +15,10 @@ RAY_RETRIES = 3
 
 
 def parallel_map(
-    function: Callable[[Item], Result], items: Sequence[Item], workers: int = 0, ray_address: str = ""
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    workers: int = 0,
+    ray_address: str = "",
 ) -> list[Result]:
     """Return the results in order. `workers` is 0 for one process a core.
 
@@ -26,13 +29,19 @@ def parallel_map(
     joblib = require("joblib", "joblib")
     workers = min(workers or joblib.cpu_count(), len(items))
     try:
-        results: list[Result] = joblib.Parallel(max(1, workers))(map(joblib.delayed(function), items))
+        results: list[Result] = joblib.Parallel(max(1, workers))(
+            map(joblib.delayed(function), items)
+        )
     except BrokenExecutor as error:
-        raise StepwiseError("a worker process died, perhaps for lack of memory; use fewer workers") from error
+        raise StepwiseError(
+            "a worker process died, perhaps for lack of memory; use fewer workers"
+        ) from error
     return results
 
 
-def _on_ray(function: Callable[[Item], Result], items: Sequence[Item], address: str) -> list[Result]:
+def _on_ray(
+    function: Callable[[Item], Result], items: Sequence[Item], address: str
+) -> list[Result]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = require("ray", "ray[tune]")
     ours = not ray.is_initialized()
@@ -42,7 +51,11 @@ def _on_ray(function: Callable[[Item], Result], items: Sequence[Item], address: 
         shared = ray.put(function)  # it may hold the data, which is then sent to each node once
         call = ray.remote(num_cpus=1, max_retries=RAY_RETRIES)(lambda work, item: work(item))
         results: list[Result] = ray.get([call.remote(shared, item) for item in items])
-    except (ConnectionError, ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError) as error:
+    except (
+        ConnectionError,
+        ray.exceptions.WorkerCrashedError,
+        ray.exceptions.NodeDiedError,
+    ) as error:
         raise StepwiseError(f"the Ray cluster at {address} failed: {error}") from error
     finally:
         if ours:

@@ -49,12 +49,20 @@ def sweep(
     runs = [(trial, values, seed) for seed in seeds for trial, values in enumerate(settings)]
     size = max(1, min(SHARD_RUNS, SHARD_WEIGHTS // engine.layout.size))
     shards = [runs[first : first + size] for first in range(0, len(runs), size)]
-    task = engine.task if len(shards) == 1 or workers == 1 else dataclasses.replace(engine.task, threads=1)
-    curves = pd.concat(parallel_map(partial(_run_shard, config, task), shards, workers, ray_address))
+    task = (
+        engine.task
+        if len(shards) == 1 or workers == 1
+        else dataclasses.replace(engine.task, threads=1)
+    )
+    curves = pd.concat(
+        parallel_map(partial(_run_shard, config, task), shards, workers, ray_address)
+    )
     return curves.sort_values(["trial", "seed", "round"], ignore_index=True)
 
 
-def sweep_to_file(config: CfgNode, out: Path, trials: int, seeds: int, workers: int, ray_address: str) -> str:
+def sweep_to_file(
+    config: CfgNode, out: Path, trials: int, seeds: int, workers: int, ray_address: str
+) -> str:
     """Sweep random settings, or the grid under `stepwise.low_fidelity`. Return a summary."""
     if out.exists():
         raise StepwiseError(f"{out} exists; give --out a new name")
@@ -73,7 +81,9 @@ def sweep_to_file(config: CfgNode, out: Path, trials: int, seeds: int, workers: 
 
 def _check_size(settings: int, seeds: int) -> None:
     if min(settings, seeds) < 1 or settings * seeds > MAX_RUNS:
-        raise StepwiseError(f"{settings} settings with {seeds} seeds: a sweep takes 1 to {MAX_RUNS:,} runs")
+        raise StepwiseError(
+            f"{settings} settings with {seeds} seeds: a sweep takes 1 to {MAX_RUNS:,} runs"
+        )
 
 
 def _run_shard(config: CfgNode, task: Task, shard: Shard) -> pd.DataFrame:

@@ -1,0 +1,1 @@
+"""The FederatedScope back end. No other package of ours imports `federatedscope`."""

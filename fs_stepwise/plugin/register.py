@@ -1,0 +1,95 @@
+"""Importing this registers our config keys, data and workers with FederatedScope.
+
+It runs while FederatedScope is still loading its config, so all else is imported late.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from types import TracebackType
+from typing import Any
+
+from federatedscope.register import register_config, register_data, register_worker
+
+from fs_stepwise.config import leaves
+from fs_stepwise.errors import StepwiseError, suggestion
+from fs_stepwise.options import METHOD, OURS
+from fs_stepwise.plugin.compat import rebuild_messages
+
+_CONFIG = "federatedscope.core.configs.config"
+# With no policy named by default, a config that names one shows that it wants the plugin.
+_DEFAULTS = {**{key: spec.default for key, spec in OURS.items()}, "stepwise.policy": ""}
+
+
+def _extend_config(config: Any) -> None:
+    for key, default in _DEFAULTS.items():
+        *sections, name = key.split(".")
+        node = config
+        for section in sections:
+            node = node.setdefault(section, type(config)())
+        node[name] = default
+    _let_groups_change_type(config)
+    config.register_cfg_check_fun(_check_config)
+
+
+def _let_groups_change_type(config: Any) -> None:
+    """`stepwise.groups` is a number or a word, and only an untyped `Argument` may be either."""
+    from federatedscope.core.configs.yacs_config import Argument
+
+    if not isinstance(config.stepwise.groups, Argument):
+        config.stepwise["groups"] = Argument(config.stepwise.groups)
+    config.stepwise.groups.type = None
+
+
+def _check_config(config: Any) -> None:
+    """FederatedScope runs FedAvg for a method that it does not know, so a near miss stops here."""
+    _let_groups_change_type(config)
+    method = config.federate.method
+    given = [key for key, value in leaves(config.stepwise, "stepwise.") if value != _DEFAULTS[key]]
+    if method.lower() != METHOD and (given or suggestion(method, [METHOD])):
+        cause = f"the config sets {given[0]}, but " if given else ""
+        raise StepwiseError(f"{cause}federate.method is {method!r}; set it to {METHOD!r}")
+
+
+def _load_data(config: Any, client_configs: Any = None) -> Any:
+    if config.federate.method.lower() != METHOD:
+        return None
+    from fs_stepwise.plugin.data import load
+
+    return load(config, client_configs)
+
+
+def _workers(method: str) -> dict[str, type] | None:
+    if method != METHOD:
+        return None
+    from fs_stepwise.plugin.client import StepwiseClient
+    from fs_stepwise.plugin.server import StepwiseServer
+
+    return {"client": StepwiseClient, "server": StepwiseServer}
+
+
+def _one_line_errors(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    unknown = re.search(r"Non-existent (?:config )?key: ([^\s'\"]+)", str(error))
+    if unknown:
+        known = [key for key, _ in leaves(sys.modules[_CONFIG].global_cfg)]
+        error = StepwiseError(f"unknown config key {unknown[1]!r}{suggestion(unknown[1], known)}")
+    elif str(error).startswith("Type mismatch ("):
+        error = StepwiseError(str(error))
+    if isinstance(error, StepwiseError) or (isinstance(error, KeyboardInterrupt) and error.args):
+        print(f"fs-stepwise: {error}", file=sys.stderr)
+    else:
+        _usual_hook(kind, error, trace)
+
+
+rebuild_messages()
+register_config(METHOD, _extend_config)
+register_data(METHOD, _load_data)
+register_worker(METHOD, _workers)
+_usual_hook, sys.excepthook = sys.excepthook, _one_line_errors
+# A program that imported FederatedScope's config before us has already built the defaults.
+_built = getattr(sys.modules.get(_CONFIG), "global_cfg", None)
+if _built is not None and METHOD not in _built:
+    _extend_config(_built)

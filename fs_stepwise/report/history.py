@@ -1,0 +1,64 @@
+"""What a journal says happened, gathered for drawing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from fs_stepwise.federation.schedule import ancestry
+
+
+class Round(NamedTuple):
+    rounds: float
+    seconds: float
+    took: float
+    clients: int
+    missing: int
+    setting: Mapping[str, float]
+    probes: list[Mapping[str, float]]
+    kept: bool
+    """Whether it is part of the final model."""
+
+
+class History:
+    def __init__(self, events: Iterable[Mapping[str, Any]], best_round: float | None) -> None:
+        by_kind: dict[str, list[Mapping[str, Any]]] = {}
+        for event in events:
+            by_kind.setdefault(event["event"], []).append(event)
+        self.header = by_kind["start"][0]
+        self.evaluations = by_kind.get("evaluation", [])
+        self.faults = Counter(fault["kind"] for fault in by_kind.get("fault", ()))
+        self.undone = len(by_kind.get("undo", ()))
+        jobs = {
+            job["id"]: job for kind in ("create", "train", "merge") for job in by_kind.get(kind, ())
+        }
+        final = [entry for entry in self.evaluations if best_round in (None, entry["rounds"])][-1:]
+        line = ancestry(jobs, final[0]["model"]) if final else []
+        kept = {update for merge in line for update in merge.get("updates", ())}
+        self.rounds = [
+            Round(
+                *(done["rounds"], done["seconds"], done["slowest"] or 0.0),
+                len(job["clients"]),
+                done["asked"] - len(done["merged"]),
+                *(job["setting"], job.get("probes", []), job["id"] in kept),
+            )
+            for done in by_kind.get("round", ())
+            for job in [jobs[done["job"]]]
+        ]
+        reports = (report for event in by_kind.get("reports", ()) for report in event["reports"])
+        rows = [
+            r["losses"][0]
+            for r in reports
+            if final and r["job"] == final[0]["job"] and "losses" in r
+        ]
+        self.client_losses = [loss for row in rows for loss in row if loss is not None]
+        """The final model's validation loss on each client."""
+
+    def budget(self, total: float) -> dict[str, float]:
+        """Return the rounds spent on each purpose."""
+        cohort = self.header["cohort"]
+        kept = sum(entry.clients for entry in self.rounds if entry.kept) / cohort
+        others = sum(entry.clients for entry in self.rounds if not entry.kept) / cohort
+        rest = max(0.0, total - kept - others)
+        return {"the final model": kept, "other models": others, "feedback and no answer": rest}
