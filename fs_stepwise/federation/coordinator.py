@@ -3,7 +3,6 @@ order always lead it to the same jobs, which is what resuming relies on."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +24,7 @@ class _Running:
     steps: Steps
     waiting_for: list[int] = field(default_factory=list)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
+    sent: float = 0.0
 
 
 class Coordinator:
@@ -97,7 +97,7 @@ class Coordinator:
             self.referee.report(report, self.policy.keeps_last)
         elif report.job in self._open:
             request, running, downloads = self._open.pop(report.job)
-            running.outcomes[report.job] = self._settle(request, report, downloads)
+            running.outcomes[report.job] = self._settle(request, report, downloads, running.sent)
             if len(running.outcomes) == len(running.waiting_for):
                 self._advance(running, [running.outcomes[job] for job in running.waiting_for])
                 self._start_turns()
@@ -126,7 +126,7 @@ class Coordinator:
             self.grouping.release(running.clients)
             return False
         running.waiting_for = [request.job.id for request in requests]
-        running.outcomes = {}
+        running.outcomes, running.sent = {}, self.now
         for request in requests:
             job, holders = request.job, request.model.holders
             downloads = len(job.clients) - len(holders.intersection(job.clients))
@@ -147,7 +147,7 @@ class Coordinator:
         full = sum(len(request.job.clients) + _most_uploads(request) for request in requests)
         return full - len(prepaid)
 
-    def _settle(self, request: Request, report: Report, downloads: int) -> Outcome:
+    def _settle(self, request: Request, report: Report, downloads: int, sent: float) -> Outcome:
         job = request.job
         report, whole = repaired(report, job)
         if not whole:
@@ -165,7 +165,7 @@ class Coordinator:
             request.model.holders.update(report.clients)
             return Outcome(request, None, (), False, rows[0], nothing, ())
         merged = [client for client in report.clients if client not in report.rejected]
-        self._track_progress(job, report, merged)
+        self._track_progress(job, report, merged, sent)
         before = rows.pop(0) if job.before else nothing
         after = rows.pop(0) if job.after else nothing
         diverged = len(report.rejected) > len(merged)
@@ -180,7 +180,7 @@ class Coordinator:
             self._fault("absurd loss", report.job, sorted(absurd))
         return pooled or [Feedback({}, counts)] * rows
 
-    def _track_progress(self, job: Train, report: Report, merged: list[int]) -> None:
+    def _track_progress(self, job: Train, report: Report, merged: list[int], sent: float) -> None:
         if merged:
             self._merged += 1
             self._silent = self._diverged = 0
@@ -192,11 +192,11 @@ class Coordinator:
                 "event": "round",
                 "job": job.id,
                 "rounds": self.ledger.rounds,
+                "sent": sent,
                 "seconds": self.now,
                 "groups": self.grouping.groups,
                 "asked": len(job.clients),
                 "merged": merged,
-                "slowest": max(report.seconds, default=math.nan),
             }
         )
         if self._silent + self._diverged >= STALL_ROUNDS * self.ledger.cohort:

@@ -186,13 +186,12 @@ class SpeedGroups(Grouping):
         leader = self._queue[0]
         if leader not in self.speeds:
             return (leader,)
-        if 2 * free < size:
-            return ()
         time = self.speeds.usual(leader)
         times = {c: self.speeds.usual(c) for c in self._queue[1:] if c in self.speeds}
         peers = [c for c in times if time / SPREAD_PER_GROUP <= times[c] <= time * SPREAD_PER_GROUP]
         peers.sort(key=lambda client: abs(times[client] - time))
-        return tuple(sorted([leader, *peers[: min(size, free) - 1]]))
+        group = sorted([leader, *peers[: size - 1]])
+        return tuple(group) if len(group) <= free else ()
 
     def _fill_queue(self) -> None:
         population, room = len(self.population.train), WAITING_ROOM * self.cohort

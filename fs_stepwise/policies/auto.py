@@ -12,7 +12,7 @@ import math
 
 from fs_stepwise.federation.turn import Outcome, Policy, Steps, Turn
 from fs_stepwise.policies.guard import Guard
-from fs_stepwise.policies.race import Runner, Tally
+from fs_stepwise.policies.race import SLACK, Runner, Tally
 from fs_stepwise.policies.screen import Screen, combined, moves
 from fs_stepwise.searchers import Searcher
 from fs_stepwise.setting import LR, Setting
@@ -32,8 +32,8 @@ ANNEAL_FROM = 0.7
 ANNEAL_TO = 0.1
 # A challenger that would have to win by more than this is not worth a duel.
 HOPELESS = 0.25
-# Shares of a cohort are summed in floating point.
-_SLACK = 1e-6
+# Probes are costly and their noise is paired, so in a grouped run this share of a cohort is enough.
+PROBED_SHARE = 0.5
 
 
 class Auto(Policy):
@@ -63,9 +63,9 @@ class Auto(Policy):
             return
         if len(self._runners) > 1 and turn.left < turn.share * (1.5 * len(self._runners) + 1):
             self._keep(self._runners[:1], turn)
-        if len(self._runners) > 1 and self._until < _SLACK:
+        if len(self._runners) > 1 and self._until < SLACK:
             yield from self._judge(turn)
-        if len(self._runners) == 1 or self._until >= _SLACK:
+        if len(self._runners) == 1 or self._until >= SLACK:
             yield from self._train(turn)
 
     def _probe(self, turn: Turn) -> Steps:
@@ -73,7 +73,7 @@ class Auto(Policy):
         first, *others = map(self._base.with_values, wave)
         (outcome,) = yield [turn.train(self.current(turn), first, after=True, probes=tuple(others))]
         tally.add([outcome.after, *outcome.probes], turn.share)
-        if tally is self._tally and tally.complete:
+        if tally is self._tally and tally.covers(PROBED_SHARE):
             turn.note("screen", candidates=wave, losses=tally.losses())
             self._screen.record(tally.losses())
             self._tally = Tally(len(self._screen.wave))
@@ -89,7 +89,7 @@ class Auto(Policy):
         runners, tally = self._runners, self._tally
         outcomes = yield [turn.evaluate(runner.model) for runner in runners]
         tally.add([outcome.before for outcome in outcomes], turn.share)
-        if tally is not self._tally or not tally.complete:
+        if tally is not self._tally or not tally.covers(1):
             return
         scores = losses = tally.losses()
         if self._handicap is not None:
@@ -116,7 +116,7 @@ class Auto(Policy):
         runners, tally = self._runners, self._tally
         alone = len(runners) == 1
         values, undone = runners[0].values, [runner.undone for runner in runners]
-        scouting = alone and self._until < _SLACK and turn.left > 4 * DUEL_ROUNDS
+        scouting = alone and -PROBED_SHARE < self._until - SLACK < 0 and turn.left > 4 * DUEL_ROUNDS
         probes = moves(self._space, values, self._direction) if scouting else {}
         self._until -= turn.share
         settings = tuple(self._annealed(probe, turn) for probe in probes.values())
@@ -140,7 +140,7 @@ class Auto(Policy):
             runner.model = self._guard.safe
         runner.undone += 1
         runner.values = moves(self._space, runner.values, -1).get(LR, runner.values)
-        self._tally = Tally(len(self._runners))
+        self._tally, self._until = Tally(len(self._runners)), max(self._until, 1)
         turn.note(
             "undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values
         )
@@ -152,7 +152,7 @@ class Auto(Policy):
         tally = self._tally
         tally.size = 1 + len(probes)
         tally.add([outcome.after, *outcome.probes], turn.share)
-        if not tally.complete:
+        if not tally.covers(PROBED_SHARE):
             return
         (leader,), bolder = self._runners, self._direction > 0
         challenger = combined(values, probes, tally.losses())

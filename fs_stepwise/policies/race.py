@@ -10,6 +10,9 @@ from fs_stepwise.federation.feedback import Feedback
 from fs_stepwise.federation.turn import Handle
 from fs_stepwise.space import Values
 
+# Shares of a cohort are summed in floating point.
+SLACK = 1e-6
+
 
 @dataclass(eq=False)
 class Runner:
@@ -48,9 +51,8 @@ class Tally:
             self._sums = [old + new for old, new in zip(self._sums or [0.0] * self.size, sums)]
             self._weight += common.weight
 
-    @property
-    def complete(self) -> bool:
-        return self.share > 0.999
+    def covers(self, cohorts: float) -> bool:
+        return self.share > cohorts - SLACK
 
     def losses(self) -> list[float]:
         """Return each candidate's loss per sample; NaN for all if nobody had validation data."""

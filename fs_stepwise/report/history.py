@@ -12,7 +12,7 @@ from fs_stepwise.federation.schedule import ancestry
 class Round(NamedTuple):
     rounds: float
     seconds: float
-    took: float
+    sent: float
     clients: int
     missing: int
     setting: Mapping[str, float]
@@ -38,8 +38,8 @@ class History:
         kept = {update for merge in line for update in merge.get("updates", ())}
         self.rounds = [
             Round(
-                *(done["rounds"], done["seconds"], done["slowest"] or 0.0),
-                len(job["clients"]),
+                *(done["rounds"], done["seconds"], done["sent"]),
+                done["asked"],
                 done["asked"] - len(done["merged"]),
                 *(job["setting"], job.get("probes", []), job["id"] in kept),
             )
@@ -58,7 +58,7 @@ class History:
     def budget(self, total: float) -> dict[str, float]:
         """Return the rounds spent on each purpose."""
         cohort = self.header["cohort"]
-        kept = sum(entry.clients for entry in self.rounds if entry.kept) / cohort
-        others = sum(entry.clients for entry in self.rounds if not entry.kept) / cohort
+        kept = sum(entry.clients - entry.missing for entry in self.rounds if entry.kept) / cohort
+        others = sum(entry.clients - entry.missing for entry in self.rounds if not entry.kept) / cohort
         rest = max(0.0, total - kept - others)
         return {"the final model": kept, "other models": others, "feedback and no answer": rest}

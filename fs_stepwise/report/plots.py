@@ -117,7 +117,7 @@ def _timeline(history: History) -> Figure | None:
     ):
         jobs = [(n, r) for n, r in enumerate(history.rounds) if bool(r.missing) == late]
         heights = [r.clients + 0.6 * (n * 0.618 % 1 - 0.5) for n, r in jobs]
-        spans = [r.seconds - r.took for _, r in jobs], [r.seconds for _, r in jobs]
+        spans = [r.sent for _, r in jobs], [r.seconds for _, r in jobs]
         if jobs:
             plot.hlines(
                 heights, *spans, colour, label=label, linewidth=1, rasterized=len(jobs) > 1000
