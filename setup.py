@@ -21,6 +21,7 @@ setup(
         "filelock>=3.4",
         "hpbandster>=0.7.4",
         "hyperopt>=0.2.7",
+        "joblib>=1.1",
         "liac-arff>=2.5",
         "matplotlib>=3.5",
         "numpy>=1.21",
@@ -34,6 +35,9 @@ setup(
         "torchvision>=0.11",
         "tqdm>=4.60",
         "yacs>=0.1.8",
+        # Later releases would move FederatedScope's protobuf 3.19.4 and scipy 1.7.3.
+        "ray[tune]<2.49; python_version < '3.10'",
+        "statsmodels<0.14.2; python_version < '3.10'",
     ],
     extras_require={
         # The libraries that FederatedScope imports. FederatedScope itself is on no registry.

@@ -17,8 +17,9 @@ class StepwiseError(Exception):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a hint that names the known word nearest to `name`, if any is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
-    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    spellings = {word.lower(): word for word in known}
+    nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return f" (did you mean {spellings[nearest[0]]!r}?)" if nearest else ""
 
 
 def choose(key: str, value: str, known: Collection[str]) -> str:

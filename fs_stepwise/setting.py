@@ -24,7 +24,8 @@ class Setting(NamedTuple):
 
     def with_values(self, values: Mapping[str, float]) -> Setting:
         """Return a copy with the values given under their config keys."""
-        return self._replace(**{FIELDS[key]: checked(key, values[key]) for key in values})
+        numbers = {key: checked(key, value) for key, value in values.items()}
+        return self._replace(**{FIELDS[key]: number for key, number in numbers.items()})
 
     def value(self, key: str) -> float:
         value: float = getattr(self, FIELDS[key])

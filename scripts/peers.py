@@ -4,6 +4,7 @@ Each function trains `rounds` rounds after `warm` untimed ones, and returns CPU 
 Peers get our own modules and resident tensors, and evaluate pooled data in large batches.
 """
 
+import contextlib
 import copy
 import itertools
 import logging
@@ -127,7 +128,7 @@ def pfl_research(work, warm, rounds):
 
 
 def federatedscope(work, warm, rounds, method="FedAvg"):
-    """Stock FederatedScope, or with `method="stepwise"` the plugin under policy `fixed`."""
+    """Stock FederatedScope, or with `method="stepwise"` the plugin under the config's policy."""
     import fs_stepwise.plugin.register  # noqa: F401
 
     # isort: split
@@ -143,27 +144,35 @@ def federatedscope(work, warm, rounds, method="FedAvg"):
     config.fedopt.optimizer.momentum = 0.0
     config.federate.method = method
     values = {k: v for k, v in leaves(work.config) if method == "stepwise" or "stepwise" not in k}
-    with tempfile.TemporaryDirectory() as folder:
-        values |= {
-            "federate.method": method,
-            "federate.total_round_num": warm + rounds,
-            "outdir": folder,
-        }
-        config.merge_from_list([word for pair in values.items() for word in pair])
+    # One more round starts, and so marks the end of the last one that is timed.
+    values |= {
+        "federate.method": method,
+        "federate.total_round_num": warm + rounds + 1,
+        "verbose": 0,
+    }
+    stamps = []
+
+    def stamp(_):
+        stamps.append(time.process_time())
+        if len(stamps) > (warm + rounds) * work.cohort:
+            raise _Enough
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Enough):
+        config.merge_from_list(
+            [word for pair in {**values, "outdir": folder}.items() for word in pair]
+        )
         data = to_federatedscope(work.task.data, config)
+        for number, (x, y) in enumerate(work.clients, 1):
+            data[number].train_data.tensors = x, y
         config.freeze(inform=False, save=False)
         runner = get_runner(get_server_cls(config), get_client_cls(config), config, data=data)
-        # Each draws its own cohorts, so times are scaled to the samples that the others trained.
-        log = []
-
-        def record(context):
-            log.append((time.process_time(), context.num_train_data))
-
         for client in runner.client.values():
-            client.trainer.register_hook_in_train(record, "on_fit_start", 0)
-        if method != "stepwise":
-            turns = itertools.count()
-            runner.server.sampler.sample = lambda size: [c + 1 for c in work.cohort_of(next(turns))]
-        config.defrost()
+            client.trainer.register_hook_in_train(stamp, "on_fit_start", 0)
+        turns = itertools.count()
+        runner.server.sampler.sample = lambda size: [c + 1 for c in work.cohort_of(next(turns))]
         runner.run()
-    return log
+    return (stamps[-1] - stamps[warm * work.cohort]) / rounds
+
+
+class _Enough(Exception):
+    pass

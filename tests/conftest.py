@@ -28,3 +28,28 @@ def ragged_data(shape=(6,), classes=3, train=(23, 3, 17, 1, 40), val=(5, 0, 4, 2
     scores = x.reshape(len(x), -1) @ generator.normal(size=(x[0].size, classes or 1))
     y = scores.argmax(1) if classes else scores[:, 0].astype(np.float32)
     return FederatedData(x, y, counts, classes)
+
+
+def run_digits(folder, **overrides):
+    """Run the digits preset briefly. `a__b=1` stands for the key `a.b`."""
+    from fs_stepwise import load_config, run
+
+    values = {"outdir": str(folder), "federate.total_round_num": 15, "verbose": 0}
+    values |= {key.replace("__", "."): value for key, value in overrides.items()}
+    result = run(load_config("digits", values))
+    return Path(result.pop("folder")), result
+
+
+def events_of(folder, kind):
+    from fs_stepwise.runs.journal import read_events
+
+    return [event for event in read_events(Path(folder)) if event["event"] == kind]
+
+
+def same_model(first, second, tolerance=0.0):
+    import torch
+
+    ours, theirs = (torch.load(Path(folder) / "model.pt") for folder in (first, second))
+    return list(ours) == list(theirs) and all(
+        torch.allclose(ours[name], theirs[name], tolerance, tolerance) for name in ours
+    )

@@ -28,11 +28,9 @@ def read_delimited(path: Path) -> pd.DataFrame:
     try:
         separator, width = _shape(text)
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = {reader.line_num: row for row in reader if any(map(str.strip, row))}
+        rows = {reader.line_num: row for row in reader if any(map(str.strip, row))}  # noqa: B035
     except csv.Error as error:
         raise StepwiseError(f"{path} is not a CSV file: {error}") from error
-    if width < 2:
-        raise StepwiseError(f"{path} has no rows with two or more columns")
     for line in list(itertools.takewhile(lambda n: _is_title(rows[n], width), rows)):
         del rows[line]
     for line, row in rows.items():
@@ -73,7 +71,7 @@ def _shape(text: str) -> tuple[str, int]:
 def _is_title(row: list[str], width: int) -> bool:
     filled = sum(map(bool, map(str.strip, row)))
     return len(row) < width or (
-        filled <= max(1, width // 4) and not _NUMBER.fullmatch(row[0].strip())
+        filled <= min(width - 1, max(1, width // 4)) and not _NUMBER.fullmatch(row[0].strip())
     )
 
 
@@ -88,13 +86,17 @@ def _has_header(cells: pd.DataFrame) -> bool:
     if len(counting) > 2 and counting == [str(n) for n in range(len(counting))]:
         return True  # the names that pandas gives an array's columns
     return any(
-        (not number
-        and not repeat
-        and cell.lower() not in MISSING
-        and below[column].nunique() < len(below) / 2)
-        or (not number
-        and cell.lower() not in MISSING
-        and below[column].str.fullmatch(_NUMBER).all())
+        (
+            not number
+            and not repeat
+            and cell.lower() not in MISSING
+            and below[column].nunique() < len(below) / 2
+        )
+        or (
+            not number
+            and cell.lower() not in MISSING
+            and below[column].str.fullmatch(_NUMBER).all()
+        )
         for column, (cell, number, repeat) in enumerate(zip(first, numeric, repeats))
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,9 +15,6 @@ from torch import Tensor, nn
 from fs_stepwise.data.dataset import FederatedData
 from fs_stepwise.engine.batches import Batches, Lane, plan_batches
 from fs_stepwise.weights import Layout
-
-Measure = Callable[[Tensor, Tensor], Tensor]
-"""Maps a batch of outputs and targets to their mean, as `torch.nn.functional.cross_entropy` does."""
 
 
 class Optimiser(NamedTuple):
@@ -75,8 +73,9 @@ class Learner(ABC):
         self.task = task
         self.layout = Layout(model)
         self.device = torch.device(task.device)
-        self.x = torch.from_numpy(task.data.x).to(self.device)
-        self.y = torch.from_numpy(task.data.y).to(self.device)
+        # Ray and joblib share arrays read-only, which torch does not support.
+        self.x = self.tensor(np.require(task.data.x, requirements="W"))
+        self.y = self.tensor(np.require(task.data.y, requirements="W"))
 
     @abstractmethod
     def train(self, models: Sequence[Tensor], lanes: Sequence[Lane]) -> Iterator[Trained]:

@@ -73,7 +73,10 @@ class Coordinator:
         model, best = (m and [m.id, m.step, m.age] for m in (self._in_store, self.referee.best))
         return {
             **{name: getattr(self.ledger, name) for name in ("downloads", "uploads", "samples")},
-            "seconds": self.now, "numbered": self.outbox.numbered, "model": model, "best": best,
+            "seconds": self.now,
+            "numbered": self.outbox.numbered,
+            "model": model,
+            "best": best,
             "scores": self.referee.scores if best else None,
         }
 
@@ -203,10 +206,12 @@ class Coordinator:
             raise self._stalled()
 
     def _stalled(self) -> StepwiseError:
-        return StepwiseError(
-            f"no progress is possible: since the last usable update, {self._silent} jobs got no "
-            f"answer and {self._diverged} updates were not finite (is the learning rate too high?)"
-        )
+        causes = {
+            f"{self._silent} jobs in a row got no answer": self._silent,
+            f"{self._diverged} updates in a row were not finite (lower the rate?)": self._diverged,
+        }
+        named = " and ".join(cause for cause, count in causes.items() if count)
+        return StepwiseError(f"no progress is possible: {named or 'the budget is spent'}")
 
     def _fault(self, kind: str, job: object, clients: Sequence[int]) -> None:
         self.outbox.events.append({"event": "fault", "kind": kind, "job": job, "clients": clients})

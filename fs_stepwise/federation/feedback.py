@@ -67,9 +67,7 @@ def repaired(report: Report, job: ClientJob) -> tuple[Report, bool]:
         faults["samples"] = 0
     if (report.seconds or report.busy) and not (
         _table((report.seconds, report.busy), 2, size)
-        and all(
-            0 <= busy <= seconds < math.inf for busy, seconds in zip(report.busy, report.seconds)
-        )
+        and all(0 <= busy <= seconds < 1e18 for busy, seconds in zip(report.busy, report.seconds))
     ):
         faults.update(seconds=(), busy=())
     return (report._replace(**faults), False) if faults else (report, True)

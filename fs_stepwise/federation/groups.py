@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import statistics
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from fs_stepwise.federation.jobs import ClientJob, Population, Report, Train
@@ -19,6 +20,9 @@ WAITING_ROOM = 3
 # A group is waited for this many times as long as expected, and some seconds more.
 PATIENCE = 3.0
 GRACE = 2.0
+# No client starts more turns than this while one other group is out, or the fastest would
+# spend the whole budget.
+LAPS = 4
 # A grouped run starts in haste, which fades to nothing at this share of the budget.
 HASTE_ENDS = 0.7
 # In full haste: a device's chance of a turn falls with this power of its slowness,
@@ -110,6 +114,8 @@ class SpeedGroups(Grouping):
         self._alone = True
         """Whether the latest group to start was a whole synchronous cohort."""
         self._queue: list[int] = []
+        self._turns: dict[int, deque[int]] = defaultdict(lambda: deque([0] * LAPS, LAPS))
+        """The numbers of each client's latest turns."""
         self._random = random.Random(random_key(seed, "queue"))
         self._cohort_samples = cohort * statistics.fmean(population.train)
 
@@ -121,6 +127,8 @@ class SpeedGroups(Grouping):
         clients = super().form(most, progress)
         if clients:
             self._alone = self.groups == 1
+            for client in clients:
+                self._turns[client].append(self.formed)
             self._queue = [client for client in self._queue if client not in self.busy]
         return clients
 
@@ -181,7 +189,7 @@ class SpeedGroups(Grouping):
         if not free:
             return ()
         self._fill_queue()
-        if not self._queue:  # everyone who is idle is resting
+        if not self._queue:  # everyone who is idle must wait
             return () if self.busy else super()._choose()[:1]
         leader = self._queue[0]
         if leader not in self.speeds:
@@ -199,7 +207,12 @@ class SpeedGroups(Grouping):
         if len(self._queue) >= room or len(taken) == population:
             return
         drawn = self._random.sample(range(population), min(population, room + self.cohort))
-        fresh = [client for client in drawn if client not in taken and self._available(client)]
+        oldest = min((self._turns[client][-1] for client in self.busy), default=math.inf)
+        fresh = [
+            client
+            for client in drawn
+            if client not in taken and self._available(client) and self._turns[client][0] < oldest
+        ]
         power, slowness = FAVOUR * self._haste, self.speeds.slowness(fresh)
         fresh.sort(key=lambda client: self._random.expovariate(1) * slowness[client] ** power)
         self._queue += fresh[: room - len(self._queue)]

@@ -85,7 +85,9 @@ def dump_schedule(schedule: Schedule) -> str:
     for step in schedule.steps:
         updates = [
             {
-                "from": update.source, "weight": update.weight, "key": update.key,
+                "from": update.source,
+                "weight": update.weight,
+                "key": update.key,
                 "clients": list(update.clients),
                 **({"work": list(update.work)} if update.work else {}),
                 **(

@@ -10,6 +10,8 @@ from fs_stepwise.federation.jobs import ClientJob, Population, Report, Train, sh
 
 # The weight of the newest observation. High, so that estimates follow drift.
 SMOOTHING = 0.7
+# No round is taken to be shorter than this, so that times can be divided by.
+INSTANT = 1e-6
 
 
 class Speeds:
@@ -35,10 +37,10 @@ class Speeds:
             return
         population, shares = self._population, dict(zip(job.clients, job.shares))
         for client, seconds, busy in zip(report.clients, report.seconds, report.busy):
-            seen = (
-                (seconds - busy) / 2,
-                busy / max(1.0, population.load(job, client, shares[client])),
-            )
+            load = population.load(job, client, shares[client])
+            if not load:  # it had nothing to do, which says nothing of its pace
+                continue
+            seen = (seconds - busy) / 2, busy / load
             link, pace = self._known.get(client, seen)
             self._known[client] = (
                 link + SMOOTHING * (seen[0] - link),
@@ -84,8 +86,8 @@ class Speeds:
         """Return how many times longer a slow device takes than a fast one, for equal work."""
         times = sorted(map(self._equal_work, self.recent()))
         tail = len(times) // 20
-        return times[-1 - tail] / times[tail] if times and times[tail] > 0 else 1.0
+        return times[-1 - tail] / times[tail] if times else 1.0
 
     def _equal_work(self, client: int) -> float:
         link, pace = self._known[client]
-        return 2 * link + pace * self._passes * self._size
+        return max(INSTANT, 2 * link + pace * self._passes * self._size)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from federatedscope.core.workers import Client
@@ -80,7 +81,8 @@ class StepwiseClient(Client):
         except wire.MALFORMED as error:
             logger.warning("Ignored a malformed job: %r", error)
             return
-        answer, update = self._worker.do(job, self.ID - 1, weights)
+        with getattr(message, "guard", nullcontext)():
+            answer, update = self._worker.do(job, self.ID - 1, weights)
         if self.mode == "standalone":
             self._send(wire.ANSWER, answer._asdict(), update)
         elif answer.busy <= job.deadline:  # a later upload would not be used

@@ -15,7 +15,6 @@ from federatedscope.register import register_config, register_data, register_wor
 from fs_stepwise.config import leaves
 from fs_stepwise.errors import StepwiseError, suggestion
 from fs_stepwise.options import METHOD, OURS
-from fs_stepwise.plugin.compat import rebuild_messages
 
 _CONFIG = "federatedscope.core.configs.config"
 # With no policy named by default, a config that names one shows that it wants the plugin.
@@ -84,7 +83,6 @@ def _one_line_errors(
         _usual_hook(kind, error, trace)
 
 
-rebuild_messages()
 register_config(METHOD, _extend_config)
 register_data(METHOD, _load_data)
 register_worker(METHOD, _workers)

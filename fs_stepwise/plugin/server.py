@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from federatedscope.core.auxiliaries.model_builder import get_model
+from federatedscope.core.auxiliaries.model_builder import get_model, get_shape_from_data
 from federatedscope.core.configs import constants
 from federatedscope.core.workers import Server
 from torch import Tensor
@@ -123,7 +123,11 @@ class StepwiseServer(Server):
     def _broadcast(
         self, kind: str, receivers: list[int], fields: dict[str, Any], weights: Tensor | None
     ) -> None:
-        self.comm_manager.send(wire.pack(kind, self.ID, receivers, fields, weights))
+        message = wire.pack(kind, self.ID, receivers, fields, weights)
+        message.guard = (
+            self._run.guard
+        )  # the clients work in this process, and Ctrl-C may meet them
+        self.comm_manager.send(message)
 
     def _close(self, collector: Collector) -> Report:
         job, store = collector.job, self._run.store
@@ -178,10 +182,10 @@ class StepwiseServer(Server):
     def _initial(self, key: int) -> Tensor:
         if not self._builds_models:
             return self._given
+        config = self._cfg.model.clone()
+        config["input_shape"] = get_shape_from_data(self.data, config)  # this draws random numbers
         with seeded(key, CPU):
-            return self._layout.flatten(
-                get_model(self._cfg.model, self.data, backend="torch").state_dict()
-            )
+            return self._layout.flatten(get_model(config).state_dict())
 
     def _finish(self) -> Tensor | None:
         """Write the run's folder, give FederatedScope the result, and return the final weights."""

@@ -59,6 +59,8 @@ class History:
         """Return the rounds spent on each purpose."""
         cohort = self.header["cohort"]
         kept = sum(entry.clients - entry.missing for entry in self.rounds if entry.kept) / cohort
-        others = sum(entry.clients - entry.missing for entry in self.rounds if not entry.kept) / cohort
+        others = (
+            sum(entry.clients - entry.missing for entry in self.rounds if not entry.kept) / cohort
+        )
         rest = max(0.0, total - kept - others)
         return {"the final model": kept, "other models": others, "feedback and no answer": rest}

@@ -13,7 +13,7 @@ from fs_stepwise.searchers.base import History, LibrarySearcher, Point
 
 _UNIT = optuna.distributions.FloatDistribution(0.0, 1.0)
 # These stop their study when they run out, which only `Study.optimize` allows, or wrap another.
-_NOT_ASK_TELL = ("BaseSampler", "GridSampler", "BruteForceSampler", "PartialFixedSampler")
+_NOT_ASK_TELL = ("Base", "GridSampler", "BruteForceSampler", "PartialFixedSampler")
 
 
 class OptunaSearcher(LibrarySearcher):
@@ -36,7 +36,7 @@ class OptunaSearcher(LibrarySearcher):
         names = [
             name.removesuffix("Sampler")
             for name in optuna.samplers.__all__
-            if name.endswith("Sampler") and name not in _NOT_ASK_TELL
+            if name.endswith("Sampler") and not name.startswith(_NOT_ASK_TELL)
         ]
         wanted = (self.algorithm or "TPE").lower().removesuffix("sampler")
         kind = getattr(optuna.samplers, choose("stepwise.algorithm", wanted, names) + "Sampler")

@@ -1,0 +1,239 @@
+"""Readers, partitions and downloads."""
+
+import functools
+import http.server
+import json
+import threading
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fs_stepwise.data import femnist
+from fs_stepwise.data.dataset import Samples
+from fs_stepwise.data.load import Source, divide, load_data
+from fs_stepwise.data.speeds import read_speeds
+from fs_stepwise.errors import StepwiseError
+
+RANDOM = np.random.default_rng(0)
+TABLE = pd.DataFrame(
+    {
+        "height": RANDOM.normal(170, 9, 60).round(2),
+        "town": RANDOM.choice(["Zürich", "Oslo", "St. Gallen"], 60),
+        "income": RANDOM.integers(100, 99999, 60),
+        "label": RANDOM.choice(["yes", "no"], 60),
+    }
+)
+CLEAN = TABLE.to_csv(index=False)
+IMAGES = RANDOM.integers(0, 256, (30, 4, 4), np.uint8)
+LABELS, WRITERS = np.arange(30) % 3, np.repeat(["a", "b", "c"], [3, 12, 15])
+
+
+def table(tmp_path, content, name="t.csv", **source):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_data(Source("tabular", str(path), **{"clients": 3, **source}))
+
+
+def leaf_shard(writers):
+    users = {
+        name: {
+            "x": (IMAGES[name == WRITERS].reshape(-1, 16) / 255).tolist(),
+            "y": LABELS[name == WRITERS].tolist(),
+        }
+        for name in writers
+    }
+    return json.dumps({"users": list(users), "user_data": users})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        TABLE.to_csv(index=False, sep=";", decimal=","),
+        TABLE.to_csv(index=False, sep="\t"),
+        TABLE.to_csv(index=False, decimal=","),
+        TABLE.to_csv(),
+        TABLE.to_csv(index=False, header=False),
+        TABLE.assign(income=TABLE.income.map("{:,}".format)).to_csv(index=False),
+        "Survey of 2020, all towns\n\n" + CLEAN,
+        "Survey,,,\n,,,\n" + CLEAN + ",,,\n\n",
+        "sep=;\n" + TABLE.to_csv(index=False, sep=";"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("Oslo", "OSLO", 5).replace("yes", "Yes", 5),
+    ],
+    ids=range(14),
+)
+def test_a_table_as_people_save_it_reads_like_a_clean_one(content, tmp_path):
+    assert table(tmp_path, content).fingerprints == table(tmp_path, CLEAN).fingerprints
+
+
+def test_parquet_and_arff_read_like_csv(tmp_path):
+    head = "@relation r\n@attribute height numeric\n@attribute town {Zürich,Oslo,'St. Gallen'}\n"
+    head += "@attribute income real\n@attribute label {yes,no}\n@data\n"
+    arff = head + TABLE.to_csv(index=False, header=False).replace("St. Gallen", "'St. Gallen'")
+    clean = table(tmp_path, CLEAN)
+    assert clean.x.shape == (60, 5)
+    assert table(tmp_path, arff, "t.ARFF").fingerprints == clean.fingerprints
+    assert table(tmp_path, TABLE.to_parquet(), "t.parquet").fingerprints == clean.fingerprints
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "1,Oslo\n", "line 62: 2 values"),
+        (CLEAN + "tall,Oslo,5,yes\n", "line 62: 'tall' in column 'height'"),
+        (CLEAN + "1,Oslo,5,\n", "62 has no value in column 'label'"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.replace("income", "height"), "two columns"),
+        ("a;b\n" + "1,234;x\n2,345;y\n" * 9, "decimals or thousands"),
+        (TABLE[["town", "height"]].to_csv(index=False), "MSELoss"),
+        ("", "no rows"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_table_is_refused_with_the_cause(content, message, tmp_path):
+    with pytest.raises(StepwiseError, match=message):
+        table(tmp_path, content)
+
+
+def test_preprocessing_is_fitted_on_training_rows_and_fills_gaps(tmp_path):
+    data = table(tmp_path, CLEAN + "?,,NA,yes\n" * 3, label="Label")
+    train = data.x[: data.counts[0].sum()]
+    assert np.isfinite(data.x).all()
+    assert abs(train[:, 0].mean()) < 1e-6 < abs(data.x[:, 0].mean())
+
+
+def test_a_client_column_and_regression(tmp_path):
+    data = table(tmp_path, CLEAN, clients=2, client_column="town", label="height", regression=True)
+    assert sorted(data.counts.sum(0)) == sorted(TABLE.town.value_counts())
+    assert sorted(data.y) == pytest.approx(sorted(TABLE.height))
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(1, 30),
+    st.sampled_from(["lda", "iid", "writer"]),
+    st.floats(0.01, 5),
+    st.integers(0, 99),
+)
+def test_every_client_can_train_and_test_labels_move_nothing(clients, splitter, alpha, seed):
+    generator = np.random.default_rng(seed)
+    y, owners = generator.integers(0, 4, 90), generator.integers(0, 12, 90)
+    source = Source(
+        "arrays",
+        clients=clients if splitter != "writer" else 0,
+        splitter=splitter,
+        alpha=alpha,
+        splits=(0.6, 0.2, 0.2),
+        seed=seed,
+    )
+    rows, split, client = divide(Samples(None, y, owners), source)
+    assert len(rows) == 90
+    assert set(client[split == 0]) == set(range(client.max() + 1))
+    _, same_split, same_client = divide(
+        Samples(None, np.where(split == 2, 3 - y, y), owners), source
+    )
+    assert (same_split == split).all()
+    assert (same_client == client)[split < 2].all()
+
+
+def test_a_small_alpha_skews_the_labels():
+    def skew(alpha):
+        data = load_data(Source("digits", clients=10, alpha=alpha))
+        parts = [np.bincount(data.part(client, "train")[1]) for client in range(10)]
+        return np.mean([counts.max() / counts.sum() for counts in parts])
+
+    assert skew(0.05) > 0.5 > 0.2 > skew(100)
+
+
+def test_npz_and_leaf_give_the_same_clients(tmp_path):
+    np.savez(tmp_path / "d.npz", x=IMAGES, y=LABELS, writer=WRITERS)
+    for stage in ("all_data", "sampled_data"):
+        (tmp_path / "leaf" / stage).mkdir(parents=True)
+        (tmp_path / "leaf" / stage / "0.json").write_text(leaf_shard("ab"))
+        (tmp_path / "leaf" / stage / "1.json").write_text(leaf_shard("c"))
+    from_npz, from_leaf = (
+        load_data(Source("femnist", str(path))) for path in (tmp_path, tmp_path / "leaf")
+    )
+    assert from_npz.fingerprints == from_leaf.fingerprints
+    assert from_npz.counts.sum(0).tolist() == [3, 12, 15]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": IMAGES}, "x and y"),
+        ({"x": IMAGES, "y": LABELS[:5]}, "a label for each"),
+        ({"x": IMAGES * np.nan, "y": LABELS}, "not finite"),
+        ({"x": IMAGES, "y": LABELS - 1}, "whole numbers"),
+        ({"x": IMAGES, "y": LABELS.astype(object)}, "damaged"),
+        (None, "damaged"),
+    ],
+)
+def test_bad_arrays_are_refused(arrays, message, tmp_path):
+    path = tmp_path / "d.npz"
+    np.savez(path, **(arrays or {"x": IMAGES, "y": LABELS}))
+    if not arrays:
+        path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(StepwiseError, match=message):
+        load_data(Source("arrays", str(path), clients=2))
+
+
+def test_femnist_is_downloaded_checked_and_cached(tmp_path, monkeypatch):
+    archive = tmp_path / "all.zip"
+    with zipfile.ZipFile(archive, "w") as file:
+        file.writestr("all_data/0.json", leaf_shard("abc"))
+    whole = archive.read_bytes()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=str(tmp_path))
+    source = Source("femnist", root=str(tmp_path / "cache"))
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(femnist, "URL", f"http://127.0.0.1:{server.server_port}/all.zip")
+        for damaged in (whole[:2000], whole.replace(b"0.5", b"0.6")):
+            archive.write_bytes(damaged)
+            with pytest.raises(StepwiseError, match="cannot get FEMNIST"):
+                load_data(source)
+            assert not list((tmp_path / "cache" / "femnist").iterdir())
+        archive.write_bytes(whole)
+        downloaded = load_data(source)
+        server.shutdown()
+    assert downloaded.counts.sum() == 30
+    assert load_data(source).fingerprints == downloaded.fingerprints
+
+
+def test_device_speeds_from_a_table(tmp_path):
+    path = tmp_path / "speeds.csv"
+    path.write_text("Devices\n\nClient;Computation\n2;2,5\n1;10\n")
+    assert read_speeds(path, 3) == {"computation": [10, 2.5, 10]}
+    path.write_text("computation\n4\n5\n")
+    assert read_speeds(path, 2) == {"computation": [4, 5]}
+    path.write_text("computation,communication\n4,-1\n")
+    with pytest.raises(StepwiseError, match="line 2: communication"):
+        read_speeds(path, 2)
+
+
+def test_real_data(shared):
+    writers = load_data(Source("femnist", str(shared / "femnist"), splits=(0.6, 0.2, 0.2)))
+    assert (writers.x.shape, writers.classes, writers.counts.shape) == (
+        (30680, 1, 28, 28),
+        62,
+        (3, 200),
+    )
+    assert writers.counts.sum(1) / 30680 == pytest.approx([0.6, 0.2, 0.2], abs=0.003)
+    assert load_data(Source("femnist", str(shared / "femnist/leaf_sample"))).counts.sum() == 76
+    cifar = load_data(
+        Source("cifar10", str(shared / "cifar10"), clients=50, splits=(0.667, 0.167, 0.166))
+    )
+    assert (cifar.x.shape[1:], cifar.counts[2].sum()) == ((3, 32, 32), 5000)
+    tables = [
+        load_data(Source("tabular", str(path), clients=5))
+        for path in sorted(shared.glob("openml/*"))
+    ]
+    assert [data.classes for data in tables] == [2, 2, 4, 7, 2, 2, 4]

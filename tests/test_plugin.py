@@ -1,0 +1,371 @@
+"""The plugin inside the real FederatedScope, in standalone mode."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from conftest import ROOT, events_of, run_digits, same_model
+from host import linked_copy, make_runner, needs_federatedscope
+
+from fs_stepwise.errors import StepwiseError
+from fs_stepwise.link import HOOK
+from fs_stepwise.runs import run as runs
+
+pytestmark = needs_federatedscope
+DIGITS = ROOT / "yaml" / "digits_stepwise.yaml"
+SHORT = {
+    "federate__total_round_num": 8,
+    "federate__client_num": 8,
+    "federate__sample_client_num": 3,
+}
+TOY = {
+    "federate": {"method": "stepwise", "client_num": 6, "total_round_num": 12},
+    "model": {"task": "regression"},
+}
+
+
+def run_plugin(folder, config=DIGITS, **overrides):
+    runner = make_runner(config, folder, **overrides)
+    runner.run()
+    return runner
+
+
+def write(path, content):
+    path.write_text(yaml.safe_dump(content))
+    return path
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"model__type": "lr", "train__batch_or_epoch": "batch", "train__local_update_steps": 9},
+        {
+            "train__optimizer__momentum": 0.5,
+            "train__optimizer__weight_decay": 0.01,
+            "grad__grad_clip": 1.0,
+        },
+        {"model__type": "convnet2", "train__optimizer__lr": 0.005, "grad__grad_clip": 5.0},
+        {"model__layer": 3, "fedprox__use": True, "fedprox__mu": 0.5},
+        {
+            "model__type": "lr",
+            "fedopt__use": True,
+            "fedopt__optimizer__lr": 0.7,
+            "fedopt__optimizer__momentum": 0.9,
+            "fedopt__annealing": True,
+            "fedopt__annealing_step_size": 2,
+        },
+    ],
+    ids=["lr", "mlp", "convnet2", "fedprox", "fedopt"],
+)
+def test_engine_and_plugin_match_stock_federatedscope(overrides, tmp_path):
+    from fs_stepwise.plugin.data import to_federatedscope
+
+    overrides = {
+        **{
+            "federate__client_num": 4,
+            "federate__total_round_num": 4,
+            "eval__freq": 4,
+            "model__hidden": 16,
+        },
+        **{"dataloader__shuffle": False, "dataloader__batch_size": 50, "stepwise__policy": "fixed"},
+        **overrides,
+    }
+    preset = yaml.safe_load(DIGITS.read_text()) | {"fedopt": {"optimizer": {"momentum": 0.0}}}
+    engine, _ = run_digits(tmp_path, **overrides)
+    plugin = make_runner(write(tmp_path / "c.yaml", preset), tmp_path / "plugin", **overrides)
+    plugin.run()
+
+    from federatedscope.core.auxiliaries.runner_builder import get_runner
+    from federatedscope.core.workers import Client, Server
+
+    from fs_stepwise.config import load_config, read_options
+    from fs_stepwise.embedded import make_engine
+
+    config = plugin.cfg.clone()
+    config.defrost()
+    config.__cfg_check_funcs__.clear()
+    config.federate.method, config.outdir, config.personalization.lr = "FedAvg", str(tmp_path), 0.1
+    ours = make_engine(read_options(load_config(engine / "config.yaml")))
+    stock = get_runner(Server, Client, config, data=to_federatedscope(ours.task.data, config))
+    start = ours.layout.state_dict(ours._flat(events_of(engine, "create")[0]["key"]))
+    stock.server.model.load_state_dict(start)
+    stock.run()
+    for folder in (engine, tmp_path / "plugin"):
+        saved = torch.load(folder / "model.pt")
+        assert list(saved) == list(start)
+        for name, expected in stock.server.model.state_dict().items():
+            if expected.is_floating_point():
+                torch.testing.assert_close(saved[name], expected, atol=3e-4, rtol=1e-3)
+        assert not torch.allclose(next(iter(saved.values())), next(iter(start.values())), atol=1e-3)
+
+
+@pytest.mark.parametrize("model", ["mlp", "convnet2"])
+def test_every_hyperparameter_is_observed_on_the_client(model, tmp_path, monkeypatch):
+    choices = {
+        "train.optimizer.lr": [0.01, 0.03],
+        "train.optimizer.weight_decay": [1e-5, 1e-3],
+        "train.optimizer.momentum": [0.0, 0.5],
+        "train.local_update_steps": [1, 2],
+        "dataloader.batch_size": [16, 40],
+        "model.dropout": [0.0, 0.3],
+        "fedprox.mu": [0.01, 0.2],
+    }
+    space = write(
+        tmp_path / "s.yaml", {key: {"type": "cate", "choices": c} for key, c in choices.items()}
+    )
+    sizes = {
+        "federate__total_round_num": 4,
+        "federate__sample_client_num": 2,
+        "data__splitter": "iid",
+    }
+    runner = make_runner(
+        DIGITS,
+        tmp_path,
+        model__type=model,
+        stepwise__space=str(space),
+        stepwise__policy="paper",
+        fedprox__use=True,
+        **sizes,
+    )
+    seen, rates, dropout = [], [], torch.nn.functional.dropout
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "dropout",
+        lambda x, p, training: rates.append(p) or dropout(x, p, training),
+    )
+
+    def start(context):
+        seen.append({"batches": [], "size": context.num_train_data})
+
+    def step(context):
+        group, pull = context.optimizer.param_groups[0], context.regularizer(context)
+        seen[-1].update(
+            {name: group[name] for name in ("lr", "weight_decay", "momentum")}, dropout=rates[-1]
+        )
+        seen[-1]["batches"].append(len(context.y_true))
+        if pull > 0:
+            seen[-1]["mu"] = float(context.loss_regular.detach() / pull.detach())
+
+    for client in runner.client.values():
+        client.trainer.register_hook_in_train(start, "on_fit_start")
+        client.trainer.register_hook_in_train(step, "on_batch_forward")
+    runner.run()
+    asked = [
+        s
+        for job in events_of(tmp_path, "train")
+        for _ in job["clients"]
+        for s in (job["setting"], *job["probes"])
+    ]
+    assert len(seen) == len(asked) > 30
+    for observed, setting in zip(seen, asked):
+        batches = observed.pop("batches")
+        observed.update(batch_size=batches[0], steps=sum(batches) / observed.pop("size"))
+        assert observed == pytest.approx({name: setting[name] for name in observed}, rel=1e-4)
+        assert len(observed) == len(choices)
+
+
+def test_folder_seeds_replay_and_the_saved_model(tmp_path):
+    """The replay leaves out every branch and probe, so equality shows that they changed nothing."""
+    overrides = {
+        **SHORT,
+        "federate__total_round_num": 40,
+        "fedopt__use": True,
+        "fedopt__optimizer__lr": 1.0,
+        "model__dropout": 0.2,
+        "stepwise__space": "paper_small",
+        "eval__freq": 40,
+    }
+    config = write(
+        tmp_path / "c.yaml",
+        yaml.safe_load(DIGITS.read_text()) | {"fedopt": {"optimizer": {"momentum": 0.5}}},
+    )
+    runner = run_plugin(tmp_path / "a", config, **overrides)
+    assert events_of(tmp_path / "a", "race")
+    run_plugin(
+        tmp_path / "b",
+        config,
+        stepwise__policy="replay",
+        stepwise__schedule=str(tmp_path / "a"),
+        **overrides,
+    )
+    assert same_model(tmp_path / "a", tmp_path / "b")
+
+    result = json.loads((tmp_path / "a" / "result.json").read_text())
+    folder, ours = run_digits(tmp_path, **SHORT)
+    assert result.keys() == ours.keys()
+    assert {path.name for path in folder.iterdir()} <= {
+        path.name for path in (tmp_path / "a").iterdir()
+    }
+    runner.server.model.load_state_dict(torch.load(tmp_path / "a" / "model.pt"))
+    x, y = map(torch.cat, zip(*(runner.data[n].test_data.tensors for n in runner.client)))
+    loss = torch.nn.functional.cross_entropy(runner.server.model.eval()(x), y)
+    assert loss.item() == pytest.approx(result["test_loss"], rel=1e-4)
+
+    for name, seed in (("c", 1), ("d", 1), ("e", 2)):
+        run_plugin(tmp_path / name, seed=seed, stepwise__policy="fixed", **SHORT)
+    assert same_model(tmp_path / "c", tmp_path / "d")
+    assert not same_model(tmp_path / "c", tmp_path / "e", 1e-3)
+
+
+def test_only_updates_and_scalars_leave_a_client(tmp_path):
+    runner = make_runner(DIGITS, tmp_path, **SHORT)
+    size, sent = runner.server._layout.size, []
+    for client in runner.client.values():
+        client.comm_manager.send = lambda m, send=client.comm_manager.send: (
+            sent.append(m.content) or send(m)
+        )
+    runner.run()
+    assert len(sent) > 30
+    for content in sent:
+        assert content.keys() <= {"fields", "weights"}
+        assert len(content["fields"]) < 500
+        assert "weights" not in content or content["weights"].shape == (size,)
+
+
+def test_tiny_clients_lone_batches_and_a_poisoned_update(tmp_path):
+    many = {
+        "federate__client_num": 150,
+        "federate__sample_client_num": 50,
+        "data__splitter_args": [{"alpha": 0.05}],
+    }
+    runner = make_runner(
+        DIGITS,
+        tmp_path,
+        federate__total_round_num=4,
+        eval__freq=4,
+        stepwise__policy="fixed",
+        dataloader__batch_size=4,
+        **many,
+    )
+    sizes = [client._worker.sizes for client in runner.client.values()]
+    assert {1, 3, 5} <= {train for train, _, _ in sizes}
+    assert 0 in {val for _, val, _ in sizes}
+    for number in range(1, 150, 10):
+        runner.client[number].trainer.register_hook_in_train(
+            lambda context: next(context.model.parameters()).data.fill_(float("nan")), "on_fit_end"
+        )
+    runner.run()
+    faults = events_of(tmp_path, "fault")
+    assert {fault["kind"] for fault in faults} == {"update not finite"}
+    assert {client % 10 for fault in faults for client in fault["clients"]} == {0}
+    assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "model.pt").values())
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {
+            "stepwise": {"groups": 1},
+            "aggregator": {"robust_rule": "median", "byzantine_node_num": 1},
+        },
+        {"stepwise": {"precision": "bfloat16"}, "data": {"batch_size": 25, "drop_last": True}},
+        {"train": {"optimizer": {"type": "Adam"}}, "trainer": {"type": "cvtrainer"}},
+    ],
+    ids=["toy", "median", "legacy keys", "adam"],
+)
+def test_federatedscopes_own_data_trainers_and_aggregators(extra, tmp_path):
+    runner = run_plugin(tmp_path, write(tmp_path / "c.yaml", TOY | extra))
+    losses = [event["val_loss"] for event in events_of(tmp_path, "evaluation")]
+    assert (
+        runner.server.best_results["client_summarized_weighted_avg"]["val_avg_loss"]
+        == min(losses)
+        < 1
+    )
+
+
+def test_federatedscopes_resource_file_gives_the_speeds(tmp_path):
+    devices = {n: {"computation": 1.0 + 9 * (n % 2), "communication": 1e6} for n in range(9)}
+    (tmp_path / "speeds").write_bytes(pickle.dumps(devices))
+    run_plugin(
+        tmp_path,
+        federate__resource_info_file=str(tmp_path / "speeds"),
+        stepwise__policy="fixed",
+        **SHORT | {"federate__sample_client_num": 8},
+    )
+    assert max(event["groups"] for event in events_of(tmp_path, "round")) > 2
+
+
+def test_resume_is_bit_for_bit(tmp_path, monkeypatch):
+    overrides = {
+        **SHORT,
+        "stepwise__devices__profile": "loguniform",
+        "stepwise__devices__dropout": 0.1,
+        "model__dropout": 0.2,
+    }
+    run_plugin(tmp_path / "whole", **overrides)
+    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0.0)
+    monkeypatch.setattr(runs, "CHECKPOINT_SHARE", 1e9)
+    runner = make_runner(DIGITS, tmp_path / "broken", **overrides)
+
+    def interrupt(context):
+        if runner.server._run._clock.coordinator.ledger.rounds > 5:
+            raise KeyboardInterrupt
+
+    for client in runner.client.values():
+        client.trainer.register_hook_in_train(interrupt, "on_batch_end")
+    with pytest.raises(KeyboardInterrupt, match=r"stepwise\.resume"):
+        runner.run()
+    run_plugin(tmp_path / "logs", stepwise__resume=str(tmp_path / "broken"), **overrides)
+    assert same_model(tmp_path / "whole", tmp_path / "broken")
+    for name in ("schedule.yaml", "rounds.jsonl"):
+        assert (tmp_path / "whole" / name).read_bytes() == (tmp_path / "broken" / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"federate__method": "stepwize"}, "federate.method"),
+        ({"federate__method": "FedAvg"}, "federate.method"),
+        ({"asyn__use": True}, "asyn.use"),
+        ({"federate__make_global_eval": True}, "make_global_eval"),
+        ({"personalization__local_param": ["norms"]}, "local_param"),
+        ({"aggregator__robust_rule": "meridian"}, "'median'"),
+        ({"federate__resource_info_file": "nowhere"}, "nowhere"),
+        ({"stepwise__groups": 2.9}, "whole number"),
+        ({"data__type": "femnst"}, "'femnist'"),
+    ],
+)
+def test_unsupported_combinations_are_refused_by_name(overrides, message, tmp_path):
+    with pytest.raises(StepwiseError, match=message):
+        run_plugin(tmp_path, **overrides)
+
+
+def test_main_py_in_a_linked_checkout(tmp_path):
+    checkout = linked_copy(tmp_path)
+
+    def main(*words):
+        command = [
+            sys.executable,
+            "federatedscope/main.py",
+            "--cfg",
+            "yaml/digits_stepwise.yaml",
+            *words,
+        ]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(checkout), str(ROOT)])}
+        return subprocess.run(
+            command, cwd=checkout, env=environment, capture_output=True, text=True
+        )
+
+    overrides = "federate.total_round_num 3 stepwise.groups 2 train.optimizer.weight_decay 1e-4 stepwise.searcher ray"
+    assert main(*overrides.split()).returncode == 0
+    (result,) = checkout.glob("exp/*/result.json")
+    assert json.loads(result.read_text())["backend"] == "federatedscope"
+
+    mistyped = main("stepwise.polcy", "paper")
+    assert mistyped.returncode == 1
+    assert mistyped.stderr.splitlines()[-1].endswith("(did you mean 'stepwise.policy'?)")
+    assert "Traceback" not in mistyped.stderr
+    for broken in (
+        "import fs_stepwise.missing",
+        "import sys, fs_stepwise.plugin.register\nsys.modules['fs_stepwise.plugin.server'] = None",
+    ):
+        (checkout / HOOK).write_text(broken)
+        failed = main()
+        assert failed.returncode == 1
+        assert "ModuleNotFoundError" in failed.stderr

@@ -1,0 +1,95 @@
+"""The policies' decisions, on a parabola."""
+
+import pytest
+from simulated import SPACE, Parabola, coordinator, simulate, trains
+
+from fs_stepwise.federation.devices import slowness
+from fs_stepwise.federation.jobs import Evaluate, Train
+from fs_stepwise.policies.paper import LATEST_TURNS, blend
+from fs_stepwise.setting import LR
+from fs_stepwise.space import Choices, Space
+
+
+def test_paper_probes_each_hyperparameter_at_its_next_candidate():
+    backend, events = simulate(coordinator("paper", space=SPACE.grid()))
+    for job in trains(backend):
+        setting, (rate, steps) = job.setting, job.probes
+        assert rate == setting._replace(lr=pytest.approx(setting.lr * 10 if setting.lr < 10 else 1))
+        assert steps == setting._replace(steps=setting.steps + 1 if setting.steps < 3 else 2)
+    first = next(event for event in events if event["event"] == "feedback")
+    assert first["score"] == pytest.approx((first["local"] + 4 * first["merged"]) / 5)
+
+
+def test_global_feedback_weighs_more_in_a_larger_group():
+    assert blend(10.0, 0.0, clients=4) == 2.0
+    assert blend(10.0, 0.0, clients=19) == 0.5
+
+
+def test_paper_tells_its_searcher_of_probes_and_keeps_only_the_latest():
+    run = coordinator("paper", budget=60)
+    backend, _ = simulate(run)
+    remembered = [values[LR] for values, _ in run.policy._searcher.scores()]
+    latest = [
+        s.lr for job in trains(backend)[-LATEST_TURNS - 1 :] for s in (job.setting, *job.probes)
+    ]
+    assert len(remembered) == 3 * LATEST_TURNS
+    assert set(remembered) <= set(latest)
+
+
+def test_late_feedback_is_averaged_into_the_settings_score():
+    run = coordinator("paper", groups=2, budget=6, space=Space({LR: Choices((0.1,))}))
+    _, events = simulate(run, slowness("stragglers", 3, 12, 0))
+    scores = [event["score"] for event in events if event["event"] == "feedback"]
+    assert len(set(scores)) > 3
+    assert run.policy._searcher.scores() == [({LR: 0.1}, pytest.approx(sum(scores) / len(scores)))]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("groups", [1, "auto"])
+def test_auto_reaches_the_minimum_in_a_space_where_most_rates_fail(seed, groups):
+    run = coordinator("auto", groups=groups, budget=40, seed=seed)
+    backend, _ = simulate(
+        run, slowness("loguniform", 10, 12, seed), [n % 3 - 1.0 for n in range(12)]
+    )
+    assert abs(backend.values[run.referee.best.id]) < 0.3
+    assert 0.02 < run.policy.setting.lr < 1
+
+
+def test_auto_compares_on_the_same_clients_and_batches():
+    class Watching(Parabola):
+        races = 0
+
+        def run(self, jobs):
+            paid = [
+                j for j in jobs if isinstance(j, Train) or (isinstance(j, Evaluate) and not j.free)
+            ]
+            assert len({(job.clients, getattr(job, "key", 0)) for job in paid}) <= 1
+            self.races += len(paid) > 1
+            return super().run(jobs)
+
+    backend = Watching([n % 3 - 1.0 for n in range(12)])
+    simulate(coordinator("auto", budget=100), backend=backend)
+    assert backend.races > 5
+
+
+def test_auto_undoes_a_round_that_ruins_the_model():
+    class Ruinous(Parabola):
+        def train(self, job):
+            report = super().train(job)
+            if len(trains(self)) == 45:
+                self.values[job.id] = 1e6
+            return report
+
+    run = coordinator("auto", budget=60, space=Space({LR: Choices((0.05, 0.1))}))
+    backend, events = simulate(run, backend=Ruinous([0.0] * 12))
+    assert max(map(abs, backend.values.values())) < 1
+    assert [event["event"] for event in events].count("undo") == 1
+
+
+@pytest.mark.parametrize("policy", ["auto", "paper"])
+@pytest.mark.parametrize("budget", [1, 2, 3, 7])
+def test_tiny_budgets_give_a_model(policy, budget):
+    run = coordinator(policy, budget=budget)
+    simulate(run)
+    assert run.referee.best.step >= 1
+    assert run.ledger.rounds <= budget
