@@ -19,14 +19,14 @@ _BOOKKEEPING = ("__cfg_check_funcs__", "__help_info__", "is_ready_for_run")
 
 
 def presets() -> dict[str, Path]:
-    """Return the shipped configs by file name: inside an installed package, or beside a checkout's."""
+    """Return the shipped configs by file name, from an installed package or a checkout."""
     package = Path(__file__).parent
     files = [*package.glob("presets/*.yaml")] or package.parent.glob("yaml/*.yaml")
     return {file.name: file for file in sorted(files)}
 
 
 def load_config(file: str | Path, overrides: Sequence[Any] | Mapping[str, Any] = ()) -> CfgNode:
-    """Read a file, or a preset by its short name. `overrides` maps keys to values, or alternates them."""
+    """Read a file, or a preset by its short name. `overrides` is a mapping, or KEY VALUE ..."""
     path = Path(file)
     if not path.is_file():
         shipped = presets()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fs_stepwise.errors import StepwiseError, choose
 from fs_stepwise.federation.jobs import SPLITS
+from fs_stepwise.files import parse_yaml
 from fs_stepwise.setting import FIELDS, checked
 
 METHOD = "stepwise"
@@ -120,7 +121,7 @@ OURS = {
         0, "Embedded engine: CPU threads; 0 for one a core.", least=0, most=1024
     ),
     "stepwise.memory_mb": Key(
-        1024, "Embedded engine: memory for models being trained at once.", least=1
+        1024, "Memory for models being trained at once, and again for jobs under way.", least=1
     ),
     "stepwise.data.label": Key("", "A table's label column; empty for the last."),
     "stepwise.data.client": Key("", "A table's column that names each row's client."),
@@ -185,6 +186,8 @@ def check_value(key: str, value: Any) -> Any:
 
 
 def _converted(value: Any, kind: type) -> Any:
+    if kind is not str and isinstance(value, str):  # as FederatedScope does, look inside quotes
+        value = parse_yaml(value, repr(value))
     if kind is str and (value is None or type(value) in (int, float)):
         return "" if value is None else str(value)
     if kind is float and type(value) is int and abs(value) < 1e300:

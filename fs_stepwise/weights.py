@@ -59,13 +59,13 @@ class Layout:
             state[name].copy_(view if state[name].is_floating_point() else view.round())
 
     def to_update(self, trained: Tensor, source: Tensor) -> Tensor:
-        """Turn weights into an update, in place: the parameters' change, and the buffers' values."""
+        """Turn weights into an update, in place: the parameters' change, the buffers' values."""
         trained[..., : self.trained] -= source[..., : self.trained]
         return trained
 
 
 def is_usable(updates: Tensor) -> Tensor:
-    return torch.norm(updates, dim=-1) < MAX_NORM
+    return torch.lt(torch.norm(updates, dim=-1), MAX_NORM)
 
 
 @contextmanager
@@ -158,6 +158,6 @@ class Store:
                 merged = base.clone()
         trained = self.layout.trained
         if trained < self.layout.size:
-            # Buffers move towards the clients' values: adding stale changes could make a variance negative.
+            # Buffers move towards the clients' values: stale changes could make a variance negative
             torch.lerp(base[trained:], update[trained:], min(1.0, weight), out=merged[trained:])
         self.vectors[job.id] = merged

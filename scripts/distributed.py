@@ -31,7 +31,7 @@ def commands(checkout, config, clients, overrides):
         *("federate.client_num", clients, "distribute.server_port", server_port),
         *("distribute.server_host", LOOPBACK, "distribute.client_host", LOOPBACK, *overrides),
     ]
-    # A client's role is the default: FederatedScope would take the word "client" for another option.
+    # A client's role is the default: FederatedScope would misread the word "client".
     own = [["distribute.role", "server", "expname", "server"]] + [
         [
             "distribute.client_port",

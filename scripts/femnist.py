@@ -15,6 +15,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from common import ROOT, SMALL, Results, parser, print_table, spread
@@ -90,7 +91,7 @@ def main():
                 {**common, **overrides, "seed": seed},
             )
             key = {"part": part, "backend": backend, "seed": seed}
-            runs.append(results.get(lambda: launch(command, folder, values), **key))  # noqa: B023
+            runs.append(results.get(partial(launch, command, folder, values), **key))
         accuracy, loss = ([run[name] for run in runs] for name in ("test_acc", "val_loss"))
         memory = max(run["peak_mb"] for run in runs), runs[0]["mb_by_quarter"]
         rows.append([backend, spread(accuracy, scale=100), spread(loss, ".3f"), *memory])

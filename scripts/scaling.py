@@ -136,7 +136,8 @@ def start(root):
             capture_output=True,
         )
 
-    first = "import os, sys; from fs_stepwise.runs.run import Run; Run.deliver = lambda *_: os._exit(0)\n"
+    first = "import os, sys; from fs_stepwise.runs.run import Run\n"
+    first += "Run.deliver = lambda *_: os._exit(0)\n"
     first += "from fs_stepwise.cli import main; main(sys.argv[1:])"
     with tempfile.TemporaryDirectory() as folder:
         words = ("run", "--cfg", "digits", "outdir", folder)
@@ -183,10 +184,12 @@ def main():
     arguments.add_argument("parts", nargs="+", choices=parts)
     arguments = arguments.parse_args()
     results = Results(arguments.results, "scaling")
+
+    def measure(name):
+        return {"figures": parts[name](arguments.data_root)}
+
     for name in arguments.parts:
-        figures = results.get(lambda: {"figures": parts[name](arguments.data_root)}, part=name)[
-            "figures"
-        ]  # noqa: B023
+        figures = results.get(partial(measure, name), part=name)["figures"]
         print_table(
             [name.capitalize(), "Mean"],
             [[label, spread(values)] for label, values in figures.items()],

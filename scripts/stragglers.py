@@ -68,6 +68,16 @@ class Comparison:
         ]
         return [speeds, spread(gains), spread(whole), *accuracies]
 
+    def tuned_row(self):
+        """Return the seconds to the same target with policy auto, on the first seed."""
+        target = 0.95 * self.sync("unrelated", 1)["val_acc"]
+        runs = (
+            self.run(method, "unrelated", 1, (target,), policy="auto")
+            for method in ("sync", "groups")
+        )
+        slow, fast = (time_to(run["curve"], target) for run in runs)
+        return [f"{slow:,.0f}", f"{fast:,.0f}", f"{slow / fast:.2f}"]
+
     def rival_row(self, method):
         knobs = max(
             RIVALS[self.data][method], key=lambda k: self.speed_up(method, "unrelated", 1, **k)
@@ -101,6 +111,8 @@ def main():
     print_table(
         ["Rival", "Settings", *SPEEDS], [comparison.rival_row(m) for m in RIVALS[arguments.data]]
     )
+    if arguments.data == "femnist":
+        print_table(["Tuning on: sync, s", "Groups, s", "Ratio"], [comparison.tuned_row()])
 
 
 if __name__ == "__main__":

@@ -113,6 +113,18 @@ def test_a_client_with_almost_nothing_to_do_does_not_spend_the_budget():
     assert max(turns.values()) <= 5 * min(turns.values())
 
 
+def test_jobs_under_way_are_capped():
+    class Counting(Parabola):
+        def run(self, jobs):
+            assert len(run._open) <= 3
+            return super().run(jobs)
+
+    run = coordinator(clients=60, cohort=12, groups=12)
+    run._most_open = 3
+    simulate(run, TENFOLD, backend=Counting([0.0] * 60))
+    assert run.ledger.rounds == 20
+
+
 def test_heavier_settings_are_not_mistaken_for_slower_devices():
     run = coordinator("paper", clients=30, cohort=6, groups="auto", budget=30)
     _, events = simulate(run)

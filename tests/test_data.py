@@ -59,6 +59,7 @@ def leaf_shard(writers):
         TABLE.to_csv(),
         TABLE.to_csv(index=False, header=False),
         TABLE.assign(income=TABLE.income.map("{:,}".format)).to_csv(index=False),
+        TABLE.assign(income=TABLE.income.map(lambda n: f"{n:,}".replace(",", "\u202f"))).to_csv(),
         "Survey of 2020, all towns\n\n" + CLEAN,
         "Survey,,,\n,,,\n" + CLEAN + ",,,\n\n",
         "sep=;\n" + TABLE.to_csv(index=False, sep=";"),
@@ -67,7 +68,7 @@ def leaf_shard(writers):
         CLEAN.replace(",", " , "),
         CLEAN.replace("Oslo", "OSLO", 5).replace("yes", "Yes", 5),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_table_as_people_save_it_reads_like_a_clean_one(content, tmp_path):
     assert table(tmp_path, content).fingerprints == table(tmp_path, CLEAN).fingerprints
@@ -94,8 +95,9 @@ def test_parquet_and_arff_read_like_csv(tmp_path):
         ("a;b\n" + "1,234;x\n2,345;y\n" * 9, "decimals or thousands"),
         (TABLE[["town", "height"]].to_csv(index=False), "MSELoss"),
         ("", "no rows"),
+        (TABLE.assign(income=TABLE.income.map("${}".format)).to_csv(), "line 2: .* not a number"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_table_is_refused_with_the_cause(content, message, tmp_path):
     with pytest.raises(StepwiseError, match=message):
@@ -210,7 +212,7 @@ def test_femnist_is_downloaded_checked_and_cached(tmp_path, monkeypatch):
 
 def test_device_speeds_from_a_table(tmp_path):
     path = tmp_path / "speeds.csv"
-    path.write_text("Devices\n\nClient;Computation\n2;2,5\n1;10\n")
+    path.write_text("Devices\n\nClient;Computation;Model\n2;2,5;a\n1;10;b\n")
     assert read_speeds(path, 3) == {"computation": [10, 2.5, 10]}
     path.write_text("computation\n4\n5\n")
     assert read_speeds(path, 2) == {"computation": [4, 5]}

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 import torch
-import yaml
 from conftest import ROOT, events_of, run_digits, same_model
 from host import linked_copy, make_runner, needs_federatedscope
 
+import yaml
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.link import HOOK
 from fs_stepwise.runs import run as runs
@@ -66,13 +66,13 @@ def test_engine_and_plugin_match_stock_federatedscope(overrides, tmp_path):
     from fs_stepwise.plugin.data import to_federatedscope
 
     overrides = {
-        **{
-            "federate__client_num": 4,
-            "federate__total_round_num": 4,
-            "eval__freq": 4,
-            "model__hidden": 16,
-        },
-        **{"dataloader__shuffle": False, "dataloader__batch_size": 50, "stepwise__policy": "fixed"},
+        "federate__client_num": 4,
+        "federate__total_round_num": 4,
+        "eval__freq": 4,
+        "model__hidden": 16,
+        "dataloader__shuffle": False,
+        "dataloader__batch_size": 50,
+        "stepwise__policy": "fixed",
         **overrides,
     }
     preset = yaml.safe_load(DIGITS.read_text()) | {"fedopt": {"optimizer": {"momentum": 0.0}}}
@@ -352,8 +352,8 @@ def test_main_py_in_a_linked_checkout(tmp_path):
             command, cwd=checkout, env=environment, capture_output=True, text=True
         )
 
-    overrides = "federate.total_round_num 3 stepwise.groups 2 train.optimizer.weight_decay 1e-4 stepwise.searcher ray"
-    assert main(*overrides.split()).returncode == 0
+    overrides = "federate.total_round_num 3 stepwise.groups 2 train.optimizer.weight_decay 1e-4"
+    assert main(*overrides.split(), "stepwise.searcher", "ray").returncode == 0
     (result,) = checkout.glob("exp/*/result.json")
     assert json.loads(result.read_text())["backend"] == "federatedscope"
 

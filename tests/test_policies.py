@@ -1,11 +1,13 @@
 """The policies' decisions, on a parabola."""
 
+import statistics
+
 import pytest
 from simulated import SPACE, Parabola, coordinator, simulate, trains
 
 from fs_stepwise.federation.devices import slowness
 from fs_stepwise.federation.jobs import Evaluate, Train
-from fs_stepwise.policies.paper import LATEST_TURNS, blend
+from fs_stepwise.policies.paper import LATEST_ROUNDS, blend
 from fs_stepwise.setting import LR
 from fs_stepwise.space import Choices, Space
 
@@ -30,10 +32,26 @@ def test_paper_tells_its_searcher_of_probes_and_keeps_only_the_latest():
     backend, _ = simulate(run)
     remembered = [values[LR] for values, _ in run.policy._searcher.scores()]
     latest = [
-        s.lr for job in trains(backend)[-LATEST_TURNS - 1 :] for s in (job.setting, *job.probes)
+        s.lr for job in trains(backend)[-LATEST_ROUNDS - 1 :] for s in (job.setting, *job.probes)
     ]
-    assert len(remembered) == 3 * LATEST_TURNS
+    assert len(remembered) == 3 * LATEST_ROUNDS
     assert set(remembered) <= set(latest)
+
+
+def test_groups_that_start_together_share_a_setting_and_one_that_reports_gets_a_new_one():
+    backend, _ = simulate(coordinator("paper", groups=2), slowness("loguniform", 10, 12, 0))
+    settings = [job.setting for job in trains(backend)]
+    assert len(set(settings[:4])) == 1
+    assert settings[4] != settings[0]
+
+
+def test_a_groups_hard_data_is_not_blamed_on_its_setting():
+    """Nothing is learnt at rate 0, so scores could differ only through the clients' data."""
+    run = coordinator("paper", cohort=12, groups=12, budget=30, space=Space({LR: Choices((0.0,))}))
+    _, events = simulate(run, centres=[30.0 - n % 4 for n in range(12)])
+    late = [event for event in events if event["event"] == "feedback"][-40:]
+    spreads = [statistics.stdev(event[name] for event in late) for name in ("score", "merged")]
+    assert spreads[0] < spreads[1] / 4
 
 
 def test_late_feedback_is_averaged_into_the_settings_score():

@@ -67,7 +67,8 @@ class FederatedData:
 
     @cached_property
     def starts(self) -> Array:
-        return self.counts.cumsum().reshape(3, -1) - self.counts
+        starts: Array = self.counts.cumsum().reshape(3, -1) - self.counts
+        return starts
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -86,7 +87,7 @@ class FederatedData:
 
     def rows(self, clients: Sequence[int], splits: Sequence[str]) -> tuple[Array, Array, Array]:
         """Return the rows of each split and client in turn, whose each is, and their counts."""
-        index = np.ix_([SPLITS.index(split) for split in splits], np.array(clients, int))
+        index = np.array([SPLITS.index(split) for split in splits])[:, None], np.array(clients, int)
         starts, counts = self.starts[index].ravel(), self.counts[index].ravel()
         owners = np.repeat(np.arange(len(counts)), counts)
         return np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners], owners, counts

@@ -19,6 +19,8 @@ MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "-"})
 _SEPARATORS = "\t;|,"
 _HEAD_LINES = 200
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?")
+_SPACED = re.compile(r"[-+]?\d{1,3}(?:[\s'\u2019]\d{3})+(?:[.,]\d*)?")
+_WITH_UNIT = re.compile(r"[-+]?[$€£¥]\s?[-\d.,\s]+|[-+]?\d[\d.,\s]*(?:[%$€£¥]|\s[^\d\s]{1,4})")
 _GROUPS = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
 
 
@@ -76,29 +78,21 @@ def _is_title(row: list[str], width: int) -> bool:
 
 
 def _has_header(cells: pd.DataFrame) -> bool:
-    """The first row is data if it has a number above numbers, or only repeats of lower cells."""
+    """Decide whether the first row names the columns, or is a row of data like the others."""
     first, below = list(cells.iloc[0]), cells.iloc[1:]
-    numeric = [_NUMBER.fullmatch(cell) is not None for cell in first]
-    repeats = [bool((below[column] == cell).any()) for column, cell in enumerate(first)]
-    if not any(numeric):
-        return not all(repeats)
-    counting = [cell for cell, number in zip(first, numeric) if number]
-    if len(counting) > 2 and counting == [str(n) for n in range(len(counting))]:
+    numbers = [cell for cell in first if _NUMBER.fullmatch(cell)]
+    if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
         return True  # the names that pandas gives an array's columns
-    return any(
-        (
-            not number
-            and not repeat
-            and cell.lower() not in MISSING
-            and below[column].nunique() < len(below) / 2
-        )
-        or (
-            not number
-            and cell.lower() not in MISSING
-            and below[column].str.fullmatch(_NUMBER).all()
-        )
-        for column, (cell, number, repeat) in enumerate(zip(first, numeric, repeats))
-    )
+    unlike = [
+        below[column]
+        for column, cell in enumerate(first)
+        if cell.lower() not in MISSING and not _NUMBER.fullmatch(cell)
+        if not (below[column].str.lower() == cell.lower()).any()
+    ]
+    if not numbers:
+        return bool(unlike)
+    # Beside numbers, a word that heads a column of other unique words may be just one more.
+    return any(c.nunique() < len(c) / 2 or c.str.fullmatch(_NUMBER).any() for c in unlike)
 
 
 def _typed(cells: pd.DataFrame, separator: str, path: Path) -> pd.DataFrame:
@@ -110,12 +104,18 @@ def _typed(cells: pd.DataFrame, separator: str, path: Path) -> pd.DataFrame:
         values = pd.Series(column.unique(), dtype=object)
         missing = values.str.lower().isin(MISSING)
         table[name] = column.mask(column.isin(values[missing]))
-        values = values[~missing]
+        written = values[~missing]
+        spaced = written.str.fullmatch(_SPACED).astype(bool)
+        values = written.mask(
+            spaced, written.str.replace(re.compile(r"[\s'\u2019]"), "", regex=True)
+        )
         numbers = values.str.fullmatch(_NUMBER).astype(bool)
         if numbers.all():
-            numeric[name] = values
+            numeric[name] = values.set_axis(written)
+        elif len(values) > 20 and values.str.fullmatch(_WITH_UNIT).all():
+            raise _not_a_number(column, written.iloc[0], path)
         elif numbers.sum() > max(20, 9 * (~numbers).sum()):
-            raise _not_a_number(column, values[~numbers].iloc[0], path)
+            raise _not_a_number(column, written[~numbers].iloc[0], path)
     marked = pd.concat([pd.Series([], dtype=object), *numeric.values()])
     comma = _uses_decimal_comma(marked, separator, path)
     grouping, decimal = (r"\.", ",") if comma else (",", r"\.")
@@ -125,8 +125,8 @@ def _typed(cells: pd.DataFrame, separator: str, path: Path) -> pd.DataFrame:
         parsed = plain.str.replace(",", ".") if comma else plain
         bad = pd.to_numeric(parsed, errors="coerce").isna()
         if bad.any():
-            raise _not_a_number(cells[name], values[bad].iloc[0], path)
-        table[name] = table[name].map(dict(zip(values, map(float, parsed)))).astype(float)
+            raise _not_a_number(cells[name], values[bad].index[0], path)
+        table[name] = table[name].map(dict(zip(values.index, map(float, parsed)))).astype(float)
     return pd.DataFrame(table)
 
 

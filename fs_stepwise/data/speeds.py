@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from fs_stepwise.data.tables import read_table
-from fs_stepwise.errors import StepwiseError, choose
+from fs_stepwise.errors import StepwiseError, choose, suggestion
 
 _LIMITS = {
     "computation": (0, 1e9),
@@ -18,7 +18,9 @@ _LIMITS = {
 
 def read_speeds(path: Path, clients: int) -> dict[str, list[float]]:
     """Return each column by client. Rows are in client order, and repeat if there are too few."""
-    table = read_table(path).rename(columns=lambda name: choose(f"{path}: a column", name, _LIMITS))
+    table = read_table(path)
+    table = table[[name for name in table if suggestion(name, _LIMITS)]]  # a typo is refused below
+    table = table.rename(columns=lambda name: choose(f"{path}: a column", name, _LIMITS))
     if table.columns.has_duplicates or not {"computation", "communication"} & set(table):
         raise StepwiseError(f"{path} needs one column computation, or communication, or both")
     for name, column in table.items():

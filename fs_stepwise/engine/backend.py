@@ -92,7 +92,7 @@ class Engine:
         rejected: list[list[int]] = [[] for _ in work]
         kept = [0.0] * len(work)
         models = [store.vectors[job.model] for store, job in work]
-        means = models[0].new_zeros(len(work), self.layout.size)
+        means = self.learner.zeros(len(work))
         for chosen, updates, scores in self.learner.train(models, lanes) if lanes else ():
             usable = is_usable(updates).tolist()
             weights = []
@@ -108,12 +108,12 @@ class Engine:
                         rejected[lane.job].append(lane.client)
                 weights.append(weight if weight > 0 and usable[position] else 0.0)
                 kept[lane.job] += weights[-1]
-            if len(chosen) == 1:
+            if isinstance(means, list):
                 means[lanes[chosen[0]].job].add_(updates[0], alpha=weights[0])
             else:
                 owners = self.learner.tensor([lanes[index].job for index in chosen])
                 means.index_add_(0, owners, updates.mul_(self.learner.tensor(weights).unsqueeze(1)))
-        for (store, job), mean, model, total in zip(work, means.unbind(), models, kept):
+        for (store, job), mean, model, total in zip(work, means, models, kept):
             if not total:  # nobody could take a step: an update that changes nothing
                 mean = self.layout.to_update(model.clone(), model)
             store.vectors[job.id] = mean / total if total and abs(total - 1) > 1e-9 else mean
@@ -125,7 +125,7 @@ class Engine:
     def _plan_work(
         self, clients: tuple[int, ...], work: tuple[float, ...], steps: int, batch_size: int
     ) -> tuple[list[tuple[int, int, int, float]], int]:
-        """Return each client's batches, batches per epoch and merge weight, and all their samples."""
+        """Return each client's batches, batches per epoch and weight, and all their samples."""
         setting = Setting(steps=steps, batch_size=batch_size)
         plans = [
             self.population.local_work(client, setting, share)

@@ -87,7 +87,7 @@ def build_model(
 def check_input(kind: str, shape: Sequence[int]) -> None:
     if kind.startswith("convnet") and (len(shape) != 3 or min(shape[1:]) < 4):
         raise StepwiseError(
-            f"model.type {kind} needs images of 4 x 4 or more, but samples have shape {tuple(shape)}"
+            f"model.type {kind} needs images of 4 x 4 or more, not samples of {tuple(shape)}"
         )
 
 

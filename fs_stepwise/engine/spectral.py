@@ -101,14 +101,18 @@ class _Transforms(NamedTuple):
 @functools.cache
 def _transforms(length: int, size: int) -> _Transforms:
     period = length + size // 2
-    data, kernel, back = [], [], []
+    data: list[Any] = []
+    kernel: list[Any] = []
+    back: list[Any] = []
     for frequency in range(period // 2 + 1):
         angle = 2 * np.pi * frequency / period
         a = np.exp(-1j * angle * np.arange(length))
         b = np.exp(1j * angle * (np.arange(size) - size // 2))
         c = a.conj() / period
         if 2 * frequency % period == 0:
-            data, kernel, back = [*data, a.real], [*kernel, b.real], [*back, c.real]
+            data.append(a.real)
+            kernel.append(b.real)
+            back.append(c.real)
         else:  # Gauss's three products for one complex product, which stands for its conjugate too
             data += [a.real + a.imag, a.real, a.imag]
             kernel += [b.real, b.imag - b.real, b.real + b.imag]

@@ -32,7 +32,6 @@ class StackedLearner(Learner):
         self._block = self._most_floats // 4
         if self.device.type == "cpu":
             self._block = min(self._block, CACHE_FLOATS)
-        self._classes = torch.arange(task.data.classes, device=self.device).view(1, -1, 1)
 
     def train(self, models: Sequence[Tensor], lanes: Sequence[Lane]) -> Iterator[Trained]:
         widths = {size: self._width(size) for size in {lane.setting.batch_size for lane in lanes}}
@@ -104,8 +103,9 @@ class StackedLearner(Learner):
         labels = y.unsqueeze(1).expand(len(outputs), 1, -1)
         shifted = outputs - outputs.amax(1, True)
         margin = shifted.gather(1, labels).squeeze(1)
+        ties = shifted.sign().sum(1).add_(outputs.shape[1])  # a tie earns a share of a hit
         # Clamping avoids denormal numbers, which are slow, and changes nothing in float32.
-        return shifted.clamp_(min=-60).exp_().sum(1).log_().sub_(margin), margin.eq_(0)
+        return shifted.clamp_(min=-60).exp_().sum(1).log_().sub_(margin), margin.eq_(0).div_(ties)
 
     def _validate(self, weights: Weights, lanes: Sequence[Lane]) -> list[float]:
         clients = [lane.client for lane in lanes]
@@ -131,7 +131,7 @@ class StackedLearner(Learner):
         """Run local SGD in place. Lanes come longest first, so those still at work are a prefix."""
         plan = self.batches(lanes, width)
         settings = np.array([lane.setting for lane in lanes], np.float32).T
-        used = dict(zip(lanes[0].setting._fields, settings.any(1).tolist()))
+        used = dict(zip(lanes[0].setting._fields, np.count_nonzero(settings, 1).tolist()))
         columns = dict(zip(used, self.tensor(settings[:, :, None]).unbind()))
         sizes = plan.sizes[:, None, None].astype(np.float32)
         per_step = [
@@ -186,7 +186,7 @@ class _Sgd:
         source: Tensor,
         trained: int,
         columns: dict[str, Tensor],
-        used: dict[str, bool],
+        used: dict[str, int],
         clip: float,
     ) -> None:
         self._clip = clip

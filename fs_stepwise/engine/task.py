@@ -1,4 +1,4 @@
-"""What the engine trains: a model, the clients' data and the parts of the algorithm that stay fixed."""
+"""What the engine trains, and the interface of the learners that train it."""
 
 from __future__ import annotations
 
@@ -84,6 +84,10 @@ class Learner(ABC):
     @abstractmethod
     def evaluate(self, models: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, int, Tensor]]:
         """Yield blocks as (first model, first row, [models, loss or hit, rows])."""
+
+    def zeros(self, jobs: int) -> Tensor | list[Tensor]:
+        """Return a vector for each job to add its lanes' updates to."""
+        return torch.zeros(jobs, self.layout.size, device=self.device)
 
     def batches(self, lanes: Sequence[Lane], width: int) -> Batches:
         data = self.task.data

@@ -1,4 +1,4 @@
-"""Local training of one module with autograd and `torch.optim`: the plain path, and its shortcuts."""
+"""Local training with autograd and `torch.optim`: the plain path, and its shortcuts."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@ order always lead it to the same jobs, which is what resuming relies on."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -37,7 +38,10 @@ class Coordinator:
         budget: int,
         eval_freq: int = 1,
         eval_splits: Sequence[str] = ("val",),
+        most_open: float = math.inf,
     ) -> None:
+        """No turn starts while `most_open` jobs are under way, since each holds models."""
+        self._most_open = most_open
         self.policy = policy
         self.grouping = grouping
         self.population: Population = grouping.population
@@ -69,7 +73,7 @@ class Coordinator:
         self._start_turns()
 
     def standing(self) -> Event:
-        """Return what the run has achieved and spent, in a form that does not depend on the policy."""
+        """Return what the run has achieved and spent, in a form that suits any policy."""
         model, best = (m and [m.id, m.step, m.age] for m in (self._in_store, self.referee.best))
         return {
             **{name: getattr(self.ledger, name) for name in ("downloads", "uploads", "samples")},
@@ -109,9 +113,10 @@ class Coordinator:
 
     def _start_turns(self) -> None:
         ledger = self.ledger
-        while self._training and (
-            clients := self.grouping.form(ledger.available // 2, ledger.progress)
-        ):
+        while self._training and len(self._open) < self._most_open:
+            clients = self.grouping.form(ledger.available // 2, ledger.progress)
+            if not clients:
+                break
             turn = Turn(clients, self.grouping.seed, self.outbox, self.ledger, self.grouping)
             self._training = self._advance(_Running(clients, self.policy.turn(turn)), None)
         if not self._open and not self._merged:

@@ -51,7 +51,7 @@ def plugin_options(config: Any) -> Options:
     options = read_options({**given, "stepwise.policy": given["stepwise.policy"] or "auto"})
     if rule != "fedavg" and (options["fedopt.use"] or options["stepwise.groups"] != "1"):
         raise StepwiseError(
-            f"aggregator.robust_rule {rule} needs whole cohorts: stepwise.groups 1, without fedopt.use"
+            f"aggregator.robust_rule {rule} needs stepwise.groups 1, and no fedopt.use"
         )
     return options
 

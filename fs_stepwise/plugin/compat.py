@@ -14,7 +14,7 @@ _MODULE = "federatedscope.core.proto.gRPC_comm_manager_pb2"
 
 
 def rebuild_messages() -> None:
-    """Build the message classes from the descriptor in the module that protobuf 4 refuses to run."""
+    """Build the message classes from the descriptor in the module that protobuf 4 rejects."""
     if _MODULE in sys.modules or int(protobuf.__version__.split(".")[0]) < 4:
         return
     from google.protobuf import descriptor_pool

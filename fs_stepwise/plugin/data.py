@@ -46,7 +46,7 @@ def load(config: Any, client_configs: Any) -> tuple[Any, Any] | None:
         index = config.distribute.data_idx
         if config.distribute.role != "server" and not 1 <= index <= config.federate.client_num:
             raise StepwiseError(
-                f"distribute.data_idx must say which client this is, from 1 to {config.federate.client_num}"
+                f"distribute.data_idx must be from 1 to {config.federate.client_num}"
             )
         data = data[0 if config.distribute.role == "server" else index]
     setup_seed(

@@ -41,7 +41,7 @@ class StepwiseServer(Server):
         for key in ("restore_from", "resource_info_file"):  # FederatedScope would go on without it
             if self._cfg.federate[key] and not Path(self._cfg.federate[key]).is_file():
                 raise StepwiseError(f"federate.{key} {self._cfg.federate[key]!r} does not exist")
-        self._layout = Layout(self.model)
+        self._layout = Layout(self.model.cpu())
         self._aggregation = Aggregation(self.aggregator, self._layout, self._options)
         self._hellos: list[wire.Hello] = []
         self._given = self._layout.flatten(self.model.state_dict()).cpu()
@@ -142,7 +142,7 @@ class StepwiseServer(Server):
         for hello in hellos:
             if hello.model_size != layout.size:
                 raise StepwiseError(
-                    f"client {hello.client} has {hello.model_size} weights, and the server {layout.size}"
+                    f"client {hello.client} has {hello.model_size} weights, not {layout.size}"
                 )
         train, val, test = map(list, zip(*(hello.sizes for hello in hellos)))
         by_epoch = options["train.batch_or_epoch"] == "epoch"

@@ -107,10 +107,14 @@ class Auto(Policy):
     def _keep(self, runners: list[Runner], turn: Turn) -> None:
         self._runners, self._tally, self._handicap = runners, Tally(len(runners)), None
         self.model = runners[0].model
-        if turn.progress < 0.5 or self.setting is self._base:
-            self.setting = self._base.with_values(runners[0].values)
+        self._recommend(turn)
         alone = len(runners) == 1
         self._until = _rest(turn) if alone else max(1, min(5, int(self._rung / len(runners))))
+
+    def _recommend(self, turn: Turn) -> None:
+        """Late settings suit a trained model only, so they make poor constants."""
+        if turn.progress < 0.5 or self.setting is self._base:
+            self.setting = self._base.with_values(self._runners[0].values)
 
     def _train(self, turn: Turn) -> Steps:
         runners, tally = self._runners, self._tally
@@ -141,6 +145,7 @@ class Auto(Policy):
         runner.undone += 1
         runner.values = moves(self._space, runner.values, -1).get(LR, runner.values)
         self._tally, self._until = Tally(len(self._runners)), max(self._until, 1)
+        self._recommend(turn)
         turn.note(
             "undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values
         )

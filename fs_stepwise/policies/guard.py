@@ -1,4 +1,4 @@
-"""Watching the leader's loss, which comes free with each round: has it been harmed, is it falling?"""
+"""Watching the leader's loss, which comes free with each round, for harm and for progress."""
 
 from __future__ import annotations
 

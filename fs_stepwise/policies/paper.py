@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 
+from fs_stepwise.federation.feedback import Feedback
 from fs_stepwise.federation.turn import Policy, Steps, Turn
 from fs_stepwise.searchers import Searcher
 from fs_stepwise.setting import Setting
+from fs_stepwise.space import Values
 
-# The searcher remembers the reports of this many turns: the paper's "latest feedback".
-LATEST_TURNS = 5
+# The searcher remembers the reports of this many rounds, the paper's "latest feedback", but no
+# more than this many settings.
+LATEST_ROUNDS = 5
+MOST_REMEMBERED = 100
 
 
 class Paper(Policy):
@@ -17,42 +21,48 @@ class Paper(Policy):
         self.setting = self._base = base
         self._searcher = searcher
         self._space = searcher.space
-        searcher.memory = LATEST_TURNS * (len(self._space.varying) + 1)
+        self._proposal: Values | None = None
+        """Every group that starts before the next report gets this."""
+        self._level = math.nan
+        searcher.memory = 0
 
     def turn(self, turn: Turn) -> Steps:
-        values = (
-            self._searcher.ask()
-            or self._searcher.best()
-            or self._space.from_unit([0.5] * len(self._space))
-        )
-        probes = [self._space.neighbour(values, key, +1) for key in self._space.varying]
-        settings = tuple(map(self._base.with_values, probes))
-        setting = self._base.with_values(values)
-        (local,) = yield [turn.train(self.current(turn), setting, after=True, probes=settings)]
+        searcher, space, grouped = self._searcher, self._space, turn.share < 1
+        latest = round(LATEST_ROUNDS * (len(space.varying) + 1) / turn.share)
+        searcher.memory = max(searcher.memory, min(latest, MOST_REMEMBERED))
+        middle = space.from_unit([0.5] * len(space))
+        values = self._proposal = self._proposal or searcher.ask() or searcher.best() or middle
+        probes = [space.neighbour(values, key, +1) for key in space.varying]
+        setting, *probed = map(self._base.with_values, (values, *probes))
+        details = {"before": grouped, "after": True, "probes": tuple(probed)}
+        (local,) = yield [turn.train(self.current(turn), setting, **details)]
         self.model = turn.merge(self.current(turn), local)
         (merged,) = yield [turn.evaluate(self.model)]
 
+        self._proposal = None
         score = blend(local.after.mean, merged.before.mean, len(merged.before.losses))
-        if local.diverged:
-            score = math.inf
+        score = math.inf if local.diverged else score - self._hardness(local.before, turn.share)
         if math.isnan(score):  # none of these clients has validation data
             return
-        self._searcher.tell(values, score)
+        searcher.tell(values, score)
         for probe, feedback in zip(probes, local.probes):
             if feedback.losses and math.isfinite(local.after.mean):
-                self._searcher.tell(probe, score + feedback.mean - local.after.on(feedback).mean)
-        self.setting = self._base.with_values(self._searcher.best() or values)
-        turn.note(
-            "feedback",
-            values=values,
-            local=local.after.mean,
-            merged=merged.before.mean,
-            score=score,
-        )
+                searcher.tell(probe, score + feedback.mean - local.after.on(feedback).mean)
+        self.setting = self._base.with_values(searcher.best() or values)
+        losses = {"local": local.after.mean, "merged": merged.before.mean, "score": score}
+        turn.note("feedback", values=values, **losses)
+
+    def _hardness(self, received: Feedback, share: float) -> float:
+        """Return how much harder than usual a group's data is, whatever its setting."""
+        if not math.isfinite(received.mean):
+            return 0.0
+        level = received.mean if math.isnan(self._level) else self._level
+        self._level = level + share * (received.mean - level)
+        return received.mean - level
 
 
 def blend(local: float, merged: float, clients: int) -> float:
-    """Weigh the clients' mean local loss once, and the merged model's loss once for each client."""
+    """Count the clients' mean local loss once, and the merged model's once for each client."""
     if math.isnan(local) or math.isnan(merged):
         return merged if math.isnan(local) else local
     return (local + clients * merged) / (1 + clients)

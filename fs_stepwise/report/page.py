@@ -31,19 +31,20 @@ _FIGURES = {
 def write_report(
     folder: Path, events: Iterable[Mapping[str, Any]], result: Mapping[str, Any]
 ) -> Path:
-    """Draw the page from the journal's events. `result` is empty for a run that has not finished."""
+    """Draw the page from the journal's events. `result` is empty for an unfinished run."""
     from fs_stepwise.report.plots import figures  # matplotlib is slow to import
 
     history = History(events, result.get("best_round"))
     total = result.get("rounds") or max((entry.rounds for entry in history.rounds), default=0)
     trouble = {**history.faults, **({"round undone": history.undone} if history.undone else {})}
+    keys = _table(history.header["identity"])
     sections = {
         "Result": _table({label: result.get(key) for key, label in _FIGURES.items()})
         or "<p>Not finished.</p>",
         "Recommended constant setting": _table(result.get("recommended", {})),
         **figures(history, total),
         "Faults": _table(trouble),
-        "Configuration": f"<details><summary>Every key</summary>{_table(history.header['identity'])}</details>",
+        "Configuration": f"<details><summary>Every key</summary>{keys}</details>",
     }
     title = escape(folder.resolve().name)
     body = "".join(

@@ -1,4 +1,4 @@
-"""The store's tensors at some length of the journal. Plain arrays and JSON: loading runs no code."""
+"""The store's tensors at a point in the journal. Plain arrays and JSON: loading runs no code."""
 
 from __future__ import annotations
 

@@ -74,7 +74,7 @@ def parse_reports(event: Event) -> list[Report]:
 
 
 def read_events(folder: Path, size: float = math.inf) -> Iterator[Event]:
-    """Yield the events in the first `size` bytes. A last line that a crash cut short is left out."""
+    """Yield the events in the first `size` bytes, without a last line that a crash cut short."""
     path = folder / NAME
     if not path.is_file():
         raise StepwiseError(f"{folder} is not a run's folder: it has no {NAME}")

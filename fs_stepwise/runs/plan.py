@@ -95,9 +95,9 @@ class Plan:
             number = None if groups == "auto" else min(int(groups), self.cohort)
             grouping = SpeedGroups(population, self.cohort, options["seed"], number)
         budget = options["federate.total_round_num"]
-        coordinator = Coordinator(
-            self._policy(), grouping, budget, options["eval.freq"], options["eval.split"]
-        )
+        evaluation = options["eval.freq"], options["eval.split"]
+        most_open = (options["stepwise.memory_mb"] << 20) / (2 * self.federation.model_bytes)
+        coordinator = Coordinator(self._policy(), grouping, budget, *evaluation, most_open)
         if self.federation.simulated:
             return VirtualClock(coordinator, self.devices, self.federation.model_bytes)
         return RealClock(coordinator)

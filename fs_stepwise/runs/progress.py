@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 import sys
 import time
@@ -39,8 +40,9 @@ class Progress:
             return
         self._shown = now
         setting = self._coordinator.policy.setting
-        status = f"best loss {self._coordinator.referee.scores['val_loss']:.4g}, "
-        status += ", ".join(f"{FIELDS[key]} {setting.value(key):.3g}" for key in self._keys)
+        best = self._coordinator.referee.scores["val_loss"]
+        status = ", ".join(f"{FIELDS[key]} {setting.value(key):.3g}" for key in self._keys)
+        status = f"best loss {best:.4g}, {status}" if best < math.inf else "no model evaluated yet"
         if not self._bar.disable:
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(ledger.rounds - self._bar.n)
@@ -50,8 +52,8 @@ class Progress:
                 * (ledger.budget - ledger.rounds)
                 / (ledger.rounds - self._first)
             )
-            line = f"round {ledger.rounds:.0f}/{ledger.budget}, {tqdm.format_interval(left)} left, {status}"
-            print(line, file=sys.stderr, flush=True)
+            line = f"round {ledger.rounds:.0f}/{ledger.budget}, {tqdm.format_interval(left)} left"
+            print(f"{line}, {status}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self._bar.leave = False
@@ -69,8 +71,7 @@ def summary(result: Mapping[str, Any], folder: Path) -> str:
     if result["recommended"]:
         setting = " ".join(f"{key} {value:.4g}" for key, value in result["recommended"].items())
         lines.append(f"  Train with one setting:  stepwise.policy fixed {setting}")
-    lines.append(
-        f"  Train this model again:  stepwise.policy replay stepwise.schedule {shlex.quote(str(folder))}"
-    )
+    schedule = f"stepwise.schedule {shlex.quote(str(folder))}"
+    lines.append(f"  Train this model again:  stepwise.policy replay {schedule}")
     lines.append(f"  Model, journal and report.html:  {folder}")
     return "\n".join(lines)

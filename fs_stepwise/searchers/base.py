@@ -69,6 +69,7 @@ class LibrarySearcher(Searcher):
     def __init__(self, space: Space, seed: int, algorithm: str = "", memory: int = 100) -> None:
         super().__init__(space, seed, algorithm, memory)
         self._calls = 0
+        self._stale = False
         self._pending: dict[tuple[float, ...], Any] = {}
         self._restart()
 

@@ -97,7 +97,7 @@ class Trials:
         self.round += 1
 
     def evaluate(self) -> Scores:
-        """Return `val_loss`, `val_acc` and so on for `eval.split`, each with an entry for each run."""
+        """Return `val_loss`, `val_acc` and so on for `eval.split`, with an entry for each run."""
         jobs = [Evaluate(0, model, self._everyone, self._splits) for model in self._models]
         reports = self.engine.run(self._store, jobs)
         table = np.array([(report.losses, report.accuracies) for report in reports])

@@ -38,7 +38,7 @@ def sweep(
     workers: int = 0,
     ray_address: str = "",
 ) -> pd.DataFrame:
-    """Train each setting with each seed for the config's rounds. Return a row for each evaluation."""
+    """Train each setting with each seed for the config's rounds. A row is one evaluation."""
     options = read_options(config)
     seeds = [options["seed"]] if seeds is None else seeds
     _check_size(len(settings), len(seeds))
@@ -76,7 +76,8 @@ def sweep_to_file(
     write_text(out, curves.to_csv(index=False))
     losses = curves.groupby(["trial", "seed"]).val_loss.min().fillna(np.inf).groupby("trial").mean()
     best = " ".join(f"{key} {value:.4g}" for key, value in settings[int(losses.idxmin())].items())
-    return f"Best of {len(settings)} settings: validation loss {losses.min():.4g} with {best}\n  Curves:  {out}"
+    found = f"Best of {len(settings)} settings: validation loss {losses.min():.4g} with {best}"
+    return f"{found}\n  Curves:  {out}"
 
 
 def _check_size(settings: int, seeds: int) -> None:
