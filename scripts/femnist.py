@@ -1,6 +1,6 @@
 """The main job on FEMNIST, run through the commands that users type.
 
-    python scripts/femnist.py --data-root DIR default              # about 1 CPU hour
+    python scripts/femnist.py --data-root DIR default              # about 20 CPU minutes a seed
     python scripts/femnist.py --data-root DIR backends --fs CHECKOUT
     python scripts/femnist.py --data-root DIR memory
 
@@ -20,7 +20,6 @@ from pathlib import Path
 
 from common import ROOT, SMALL, Results, parser, print_table, spread
 
-SEEDS = (1, 2, 3)
 ENGINE = [sys.executable, "-m", "fs_stepwise", "run"]
 KEPT = (
     "val_loss",
@@ -62,6 +61,7 @@ def launch(command, folder, overrides):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("part", choices=("default", "backends", "memory"))
+    arguments.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments.add_argument("--fs", type=Path, help="a linked FederatedScope checkout")
     arguments.add_argument("--outdir", type=Path, default=Path("exp"), help="for the run folders")
     arguments = arguments.parse_args()
@@ -71,7 +71,7 @@ def main():
         "eval.split": "['val']",
         "stepwise.threads": 1,
     }
-    commands, seeds = {"engine": ENGINE}, SEEDS
+    commands = {"engine": ENGINE}
     if part == "default":
         overrides = {**SMALL, "federate.total_round_num": 200, "eval.freq": 10}
     elif part == "backends":
@@ -80,12 +80,14 @@ def main():
         sizes = {"federate.client_num": 40, "federate.sample_client_num": 4}
         overrides = {**SMALL, **sizes, "federate.total_round_num": 25, "stepwise.groups": 1}
     else:
-        sizes = {"federate.total_round_num": 24, "eval.freq": 12, "federate.sample_client_num": 4}
-        overrides, seeds = {**sizes, "stepwise.space": "paper_small", "use_gpu": False}, SEEDS[:1]
+        # Local steps count batches here: memory follows the models held, not the local work.
+        sizes = {"federate.total_round_num": 48, "eval.freq": 12, "stepwise.threads": 2}
+        work = {"stepwise.space": "paper_small", "train.batch_or_epoch": "batch"}
+        overrides = {**sizes, **work, "use_gpu": False}
     rows = []
     for backend, command in commands.items():
         runs = []
-        for seed in seeds:
+        for seed in arguments.seeds:
             folder, values = (
                 arguments.outdir / f"{part}_{backend}_{seed}",
                 {**common, **overrides, "seed": seed},
