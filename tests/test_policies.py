@@ -111,3 +111,19 @@ def test_tiny_budgets_give_a_model(policy, budget):
     simulate(run)
     assert run.referee.best.step >= 1
     assert run.ledger.rounds <= budget
+
+
+@pytest.mark.parametrize("fault", ["update", "loss"])
+def test_one_faulty_client_that_works_alone_cannot_drive_the_rate_down(fault):
+    class Faulty(Parabola):
+        def do(self, job):
+            report = super().do(job)
+            if report and job.clients == (0,) and fault == "loss":
+                return report._replace(losses=[[1e30]] * job.rows)
+            return report._replace(rejected=[0]) if report and job.clients == (0,) else report
+
+    run = coordinator("auto", groups=4, budget=80)
+    backend, events = simulate(run, backend=Faulty([0.0] * 12))
+    assert sum(job.clients == (0,) for job in trains(backend)) > 10
+    assert "undo" not in [event["event"] for event in events]
+    assert abs(backend.values[run.referee.best.id]) < 1e-3

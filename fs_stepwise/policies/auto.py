@@ -30,6 +30,8 @@ DUEL_ROUNDS = 3
 # From this share of the budget on, the rate falls in a straight line to this share of itself.
 ANNEAL_FROM = 0.7
 ANNEAL_TO = 0.1
+# Clients that must find fault with a model, or diverge, before a round is undone.
+WITNESSES = 3
 # A challenger that would have to win by more than this is not worth a duel.
 HOPELESS = 0.25
 # Probes are costly and their noise is paired, so in a grouped run this share of a cohort is enough.
@@ -43,7 +45,7 @@ class Auto(Policy):
         self._screen = Screen(searcher)
         self._guard = Guard()
         self._runners: list[Runner] = []
-        self._tally = Tally(len(self._screen.wave))
+        self._tally = Tally()
         """The comparison under way. Turns that began under another one do not add to it."""
         self._until = 0.0
         """Rounds that each runner has yet to be given before that comparison is made."""
@@ -76,7 +78,7 @@ class Auto(Policy):
         if tally is self._tally and tally.covers(PROBED_SHARE):
             turn.note("screen", candidates=wave, losses=tally.losses())
             self._screen.record(tally.losses())
-            self._tally = Tally(len(self._screen.wave))
+            self._tally = Tally()
 
     def _open_race(self, turn: Turn) -> None:
         budget, start = RACE_SHARE * turn.left, self.current(turn)
@@ -105,7 +107,7 @@ class Auto(Policy):
             self._until = DUEL_ROUNDS
 
     def _keep(self, runners: list[Runner], turn: Turn) -> None:
-        self._runners, self._tally, self._handicap = runners, Tally(len(runners)), None
+        self._runners, self._tally, self._handicap = runners, Tally(), None
         self.model = runners[0].model
         self._recommend(turn)
         alone = len(runners) == 1
@@ -139,12 +141,17 @@ class Auto(Policy):
         sound = self._guard.approves(outcome.request.model, outcome.before, turn.share)
         if sound and not outcome.diverged:
             runner.model = turn.merge(runner.model, outcome)
+            runner.witnesses.clear()
             return
+        runner.witnesses.update(turn.clients)
+        if len(runner.witnesses) < min(WITNESSES, len(outcome.before.counts)):
+            return  # the fault may be these clients' own, so only their update is dropped
+        runner.witnesses.clear()
         if not sound:
             runner.model = self._guard.safe
         runner.undone += 1
         runner.values = moves(self._space, runner.values, -1).get(LR, runner.values)
-        self._tally, self._until = Tally(len(self._runners)), max(self._until, 1)
+        self._tally, self._until = Tally(), max(self._until, 1)
         self._recommend(turn)
         turn.note(
             "undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values
@@ -155,7 +162,6 @@ class Auto(Policy):
     ) -> None:
         """Add up the probes' evidence, and start a duel if any move looks better."""
         tally = self._tally
-        tally.size = 1 + len(probes)
         tally.add([outcome.after, *outcome.probes], turn.share)
         if not tally.covers(PROBED_SHARE):
             return
@@ -171,7 +177,7 @@ class Auto(Policy):
         if challenger == values or handicap > HOPELESS:
             self._keep([leader], turn)
             return
-        self._runners, self._tally = [leader, Runner(challenger, leader.model)], Tally(2)
+        self._runners, self._tally = [leader, Runner(challenger, leader.model)], Tally()
         self._until, self._handicap = DUEL_ROUNDS, handicap
 
     def _annealed(self, values: Values, turn: Turn) -> Setting:

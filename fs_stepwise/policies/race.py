@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fs_stepwise.federation.feedback import Feedback
+from fs_stepwise.federation.feedback import Feedback, pool
 from fs_stepwise.federation.turn import Handle
 from fs_stepwise.space import Values
 
@@ -22,38 +22,36 @@ class Runner:
     model: Handle
     undone: int = 0
     """How many of its rounds have been rejected."""
+    witnesses: set[int] = field(default_factory=set)
+    """Clients whose turns went wrong since the last one that went well."""
 
 
-@dataclass
 class Tally:
-    """Several candidates' losses, summed over the clients that reported on all of them.
+    """Several candidates' losses, from the clients that reported on all of them.
 
-    Small groups add their evidence turn by turn, so no group's data counts for or against
-    one candidate alone.
+    Small groups add their evidence turn by turn, so no group's data counts for or against one
+    candidate alone, and a faulty client that was alone in its group is still outvoted.
     """
 
-    size: int
-    share: float = 0.0
-    """Cohorts' worth of clients that have been asked."""
-    _weight: int = 0
-    _sums: list[float] = field(default_factory=list)
+    def __init__(self) -> None:
+        self._share = 0.0
+        self._counts: list[int] = []
+        self._rows: list[list[float]] = []
 
     def add(self, feedbacks: Sequence[Feedback], share: float) -> None:
-        self.share += share
-        heard = [feedback for feedback in feedbacks if feedback.losses]
-        if len(heard) < self.size:
-            return
-        common = heard[0]
-        for feedback in heard[1:]:
-            common = common.on(feedback)
-        if common.weight:
-            sums = [feedback.on(common).mean * common.weight for feedback in heard]
-            self._sums = [old + new for old, new in zip(self._sums or [0.0] * self.size, sums)]
-            self._weight += common.weight
+        """Take one feedback for each candidate, from a `share` of a cohort."""
+        self._share += share
+        common = functools.reduce(Feedback.on, feedbacks)
+        self._counts += [common.counts[client] for client in common.losses]
+        self._rows = self._rows or [[] for _ in feedbacks]
+        for row, feedback in zip(self._rows, feedbacks):
+            row += [feedback.losses[client] for client in common.losses]
 
     def covers(self, cohorts: float) -> bool:
-        return self.share > cohorts - SLACK
+        return self._share > cohorts - SLACK
 
     def losses(self) -> list[float]:
         """Return each candidate's loss per sample; NaN for all if nobody had validation data."""
-        return [total / self._weight for total in self._sums] or [math.nan] * self.size
+        pooled = [pool(range(len(row)), row, self._counts) for row in self._rows]
+        common = functools.reduce(Feedback.on, pooled)
+        return [feedback.on(common).mean for feedback in pooled]
