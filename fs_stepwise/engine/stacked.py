@@ -174,7 +174,7 @@ class StackedLearner(Learner):
         gradients: Gradients = {}
         for backward in reversed(backwards):
             gradient = backward(gradient, gradients)
-        return torch.cat([gradients[name].flatten(1) for name in self._trained], 1)
+        return torch.cat([gradients[name] for name in self._trained], 1)
 
 
 class _Sgd:

@@ -27,6 +27,7 @@ class Step(NamedTuple):
 
 
 Gradients = dict[str, Tensor]
+"""By parameter name, each [lane, weight]."""
 Backward = Callable[[Tensor, Gradients], Tensor]
 
 
@@ -61,7 +62,7 @@ class Linear(Layer):
 
     def train(self, x: Tensor, weights: Sequence[Tensor], step: Step) -> tuple[Tensor, Backward]:
         def backward(gradient: Tensor, gradients: Gradients) -> Tensor:
-            gradients[self.names[0]] = torch.bmm(gradient.transpose(1, 2), x)
+            gradients[self.names[0]] = torch.bmm(gradient.transpose(1, 2), x).flatten(1)
             gradients[self.names[1]] = gradient.sum(1)
             return gradient if self.first else torch.bmm(gradient, weights[0])
 
@@ -70,11 +71,16 @@ class Linear(Layer):
 
 class BatchNorm(Layer):
     fields = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-    module: nn.BatchNorm1d
+
+    def __init__(self, module: nn.BatchNorm1d, name: str, position: int) -> None:
+        super().__init__(module, name, position)
+        self._momentum = module.momentum or 0.0
+        # Adding a Python number takes three times as long as adding a tensor.
+        self._eps, self._one = torch.tensor(module.eps), torch.tensor(1.0)
 
     def evaluate(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         gain, bias, mean, variance, _ = weights
-        scale = (variance + self.module.eps).rsqrt_().mul_(gain)
+        scale = (variance + self._eps).rsqrt_().mul_(gain)
         return torch.addcmul(torch.addcmul(bias, mean, scale, value=-1), x, scale, out=x)
 
     def train(self, x: Tensor, weights: Sequence[Tensor], step: Step) -> tuple[Tensor, Backward]:
@@ -83,17 +89,19 @@ class BatchNorm(Layer):
         centred = x.sub_(mean)
         scratch = centred * centred
         variance = torch.bmm(step.shares, scratch)
-        momentum = self.module.momentum or 0.0
-        running_mean.lerp_(mean, momentum)
-        running_variance.lerp_(variance * step.unbias, momentum)
-        tracked.add_(1)
-        inverse = variance.add_(self.module.eps).rsqrt_()
+        running_mean.lerp_(mean, self._momentum)
+        running_variance.lerp_(variance * step.unbias, self._momentum)
+        tracked.add_(self._one)
+        inverse = variance.add_(self._eps).rsqrt_()
         scale = gain * inverse
 
         def backward(gradient: Tensor, gradients: Gradients) -> Tensor:
-            of_bias = gradients[self.names[1]] = gradient.sum(1, True)
+            of_bias = gradient.sum(1, True)
             of_gain = torch.mul(gradient, centred, out=scratch).sum(1, True).mul_(inverse)
-            gradients[self.names[0]] = of_gain
+            gradients[self.names[0]], gradients[self.names[1]] = (
+                of_gain.squeeze(1),
+                of_bias.squeeze(1),
+            )
             torch.addcmul(of_bias, centred, of_gain * inverse, out=scratch)
             return gradient.addcmul_(scratch, step.shares.transpose(1, 2), value=-1).mul_(scale)
 
