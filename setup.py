@@ -35,7 +35,10 @@ setup(
         "torchvision>=0.11",
         "tqdm>=4.60",
         "yacs>=0.1.8",
-        # Later releases would move FederatedScope's protobuf 3.19.4 and scipy 1.7.3.
+        # Later releases would move FederatedScope's protobuf 3.19.4 and scipy 1.7.3, or fail
+        # beside them. These older ones need numpy 1.
+        "ConfigSpace<0.7; python_version < '3.10'",
+        "numpy<2; python_version < '3.10'",
         "ray[tune]<2.49; python_version < '3.10'",
         "statsmodels<0.14.2; python_version < '3.10'",
     ],
