@@ -1,10 +1,10 @@
 """The main job on FEMNIST, run through the commands that users type.
 
-    python scripts/femnist.py --data-root DIR default              # about 20 CPU minutes a seed
+    python scripts/femnist.py --data-root DIR default              # about 13 CPU minutes a seed
     python scripts/femnist.py --data-root DIR backends --fs CHECKOUT
     python scripts/femnist.py --data-root DIR memory
 
-default   The preset in the small set-up, for 200 charged rounds.
+default   The preset in the small set-up, for 120 charged rounds.
 backends  A short run on the embedded engine, and in a linked FederatedScope checkout.
 memory    The preset at full size, with the process's memory read every second (Linux).
 """
@@ -73,7 +73,7 @@ def main():
     }
     commands = {"engine": ENGINE}
     if part == "default":
-        overrides = {**SMALL, "federate.total_round_num": 200, "eval.freq": 10}
+        overrides = {**SMALL, "federate.total_round_num": 120, "eval.freq": 10}
     elif part == "backends":
         os.environ["PYTHONPATH"] = os.pathsep.join([str(arguments.fs), *sys.path[1:]])
         commands["plugin"] = [sys.executable, str(arguments.fs / "federatedscope/main.py")]

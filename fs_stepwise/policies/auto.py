@@ -9,13 +9,14 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 
 from fs_stepwise.federation.turn import Outcome, Policy, Steps, Turn
 from fs_stepwise.policies.guard import Guard
 from fs_stepwise.policies.race import SLACK, Runner, Tally
 from fs_stepwise.policies.screen import Screen, combined, moves
 from fs_stepwise.searchers import Searcher
-from fs_stepwise.setting import LR, Setting
+from fs_stepwise.setting import BATCH_SIZE, LR, STEPS, Setting
 from fs_stepwise.space import Values
 
 # Screening stops at this share of the budget, which only very short runs reach.
@@ -52,6 +53,7 @@ class Auto(Policy):
         self._rung = 0.0
         self._direction = +1
         """Whether the next challenger is to be bolder or gentler than the leader."""
+        self._efforts = deque([LR, BATCH_SIZE, STEPS])
         self._handicap: float | None = None
         """During a duel, the share by which the challenger must win."""
 
@@ -101,6 +103,8 @@ class Auto(Policy):
             "race", candidates=[runner.values for runner in runners], losses=losses, kept=kept
         )
         won = self._handicap is not None and kept == [1]
+        if self._handicap is not None and not won and self._direction < 0:
+            self._efforts.rotate(-1)
         self._keep([runners[index] for index in kept], turn)
         if won:  # go on in the same direction, and soon
             self._direction *= -1
@@ -167,8 +171,11 @@ class Auto(Policy):
             return
         (leader,), bolder = self._runners, self._direction > 0
         challenger = combined(values, probes, tally.losses())
-        if bolder and LR in probes:  # a client's own loss cannot show that the average gains
-            challenger[LR] = probes[LR][LR]
+        # A client's own loss cannot show that the average gains from more effort, so a bolder
+        # challenger always has more of one kind: the same kind for as long as it wins.
+        efforts = [key for key in self._efforts if key in probes]
+        if bolder and efforts:
+            challenger[efforts[0]] = probes[efforts[0]][efforts[0]]
         self._direction *= -1
         # Gentler training looks better at once and loses later, for as long as the loss is falling.
         gain = self._guard.gain_since_asked()

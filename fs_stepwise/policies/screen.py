@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from fs_stepwise.searchers import Searcher
-from fs_stepwise.setting import FIELDS, LR
+from fs_stepwise.setting import BATCH_SIZE, FIELDS, LR
 from fs_stepwise.space import Space, Values
 
 # Waves of the searcher's proposals, and how many are in each.
@@ -43,52 +43,66 @@ def distinct(candidates: Sequence[Values]) -> list[Values]:
 
 class Screen:
     """Probes waves of the searcher's proposals, and then climbs from the best with the paper's
-    one probe for each hyperparameter."""
+    one probe for each hyperparameter.
+
+    Each wave meets other clients, so each begins with the best setting so far, and the others
+    are judged against that.
+    """
 
     def __init__(self, searcher: Searcher) -> None:
         self._searcher = searcher
+        self._space = searcher.space
         self._proposed: list[tuple[float, Values]] = []
-        self._path: list[tuple[float, Values]] = []
         self._moves: dict[str, Values] = {}
         self._waves = 0
         self.wave = self._proposals()
         """The settings to probe next; empty when the screening is over."""
+        self._best = self.wave[0]
 
     def record(self, losses: Sequence[float]) -> None:
         """Take the local validation loss of each setting in `wave`, and prepare the next."""
         losses = [math.inf if math.isnan(loss) else loss for loss in losses]
-        for values, loss in zip(self.wave, losses):
-            self._searcher.tell(values, loss)
         self._waves += 1
         if self._moves:
-            self._path.append((losses[0], self.wave[0]))
-            here = combined(self.wave[0], self._moves, losses)
-            if here == self.wave[0] or self._waves == WAVES + CLIMBS:
-                self._path.append((min(losses), here))
+            self._best = combined(self._best, self._moves, losses)
+            if self._best == self.wave[0] or self._waves == WAVES + CLIMBS:
                 self.wave = []
                 return
         else:
-            self._proposed = sorted([*self._proposed, *zip(losses, self.wave)], key=_loss)
-            here = self._proposed[0][1]
-            self.wave = self._proposals() if self._waves < WAVES else []
-            if self.wave:
+            self._rank(losses)
+            proposals = self._proposals() if self._waves < WAVES else []
+            if proposals:
+                self.wave = distinct([self._best, *proposals])
                 return
-        self._moves = moves(self._searcher.space, here, +1)
-        self.wave = [here, *self._moves.values()] if self._moves else []
+        self._moves = moves(self._space, self._best, +1)
+        self.wave = [self._best, *self._moves.values()] if self._moves else []
 
     def finalists(self, count: int) -> list[Values]:
-        """Return the boldest setting that helped locally, and gentler ones, since what is best
-        for each client alone is often too much for their average."""
-        ranked = [values for _, values in sorted(self._path, key=_loss)]
-        proposed = [values for _, values in self._proposed]
-        best = (ranked or proposed or self.wave)[0]
-        slower = moves(self._searcher.space, best, -1).get(LR, best)
-        return distinct([best, slower, *proposed])[:count]
+        """Return the best setting for a client alone, and others that may suit their average.
+
+        One round of local loss shows neither the harm of a high rate nor the gain from many
+        small steps.
+        """
+        slower = moves(self._space, self._best, -1).get(LR, self._best)
+        busier = (
+            {**slower, BATCH_SIZE: self._space[BATCH_SIZE].lower}
+            if BATCH_SIZE in slower
+            else slower
+        )
+        return distinct([self._best, busier, slower, *(values for _, values in self._proposed)])[
+            :count
+        ]
+
+    def _rank(self, losses: Sequence[float]) -> None:
+        scored = list(zip(losses, self.wave))
+        if self._proposed:
+            shift = self._proposed[0][0] - losses[0]
+            scored = [(loss + (shift if math.isfinite(shift) else 0), v) for loss, v in scored[1:]]
+        for loss, values in scored:
+            self._searcher.tell(values, loss)
+        self._proposed = sorted([*self._proposed, *scored], key=lambda entry: entry[0])
+        self._best = self._proposed[0][1]
 
     def _proposals(self) -> list[Values]:
         asked = [self._searcher.ask() for _ in range(WAVE_SIZE)]
         return distinct([values for values in asked if values])
-
-
-def _loss(entry: tuple[float, Values]) -> float:
-    return entry[0]
