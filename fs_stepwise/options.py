@@ -37,7 +37,7 @@ SHARED = {
     "federate.total_round_num": Key(
         50, "The whole budget, in rounds by the ledger.", least=1, most=10**6
     ),
-    "federate.client_num": Key(0, "Clients; 0 for every writer in the data.", least=0),
+    "federate.client_num": Key(0, "Clients; 0 for all that the data names, or else 5.", least=0),
     "federate.sample_client_num": Key(
         -1, "The cohort: clients at work at once; -1 for all.", least=-1
     ),

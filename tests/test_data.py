@@ -112,7 +112,7 @@ def test_preprocessing_is_fitted_on_training_rows_and_fills_gaps(tmp_path):
 
 
 def test_a_client_column_and_regression(tmp_path):
-    data = table(tmp_path, CLEAN, clients=2, client_column="town", label="height", regression=True)
+    data = table(tmp_path, CLEAN, clients=0, client_column="town", label="height", regression=True)
     assert sorted(data.counts.sum(0)) == sorted(TABLE.town.value_counts())
     assert sorted(data.y) == pytest.approx(sorted(TABLE.height))
 

@@ -6,12 +6,16 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from conftest import ROOT, events_of, run_digits, same_model
 from host import linked_copy, make_runner, needs_federatedscope
 
 import yaml
+from fs_stepwise import load_config, run
+from fs_stepwise.config import read_options
+from fs_stepwise.embedded import make_engine
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.link import HOOK
 from fs_stepwise.runs import run as runs
@@ -82,9 +86,6 @@ def test_engine_and_plugin_match_stock_federatedscope(overrides, tmp_path):
 
     from federatedscope.core.auxiliaries.runner_builder import get_runner
     from federatedscope.core.workers import Client, Server
-
-    from fs_stepwise.config import load_config, read_options
-    from fs_stepwise.embedded import make_engine
 
     config = plugin.cfg.clone()
     config.defrost()
@@ -369,3 +370,34 @@ def test_main_py_in_a_linked_checkout(tmp_path):
         failed = main()
         assert failed.returncode == 1
         assert "ModuleNotFoundError" in failed.stderr
+
+
+def test_a_table_has_the_same_clients_and_cohort_on_both_back_ends(tmp_path):
+    rows = [f"{n % 7},{n * 37 % 11},site {n % 8},{n % 7 + n % 3}" for n in range(200)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,site,y", *rows]))
+    values = {"data.file_path": str(tmp_path / "t.csv"), "stepwise.data.client": "site"}
+    values |= {"criterion.type": "MSELoss", "federate.total_round_num": 3, "verbose": 0}
+    preset = ROOT / "yaml" / "tabular_stepwise.yaml"
+    run_plugin(tmp_path / "plugin", preset, **values)
+    engine = run(load_config(preset, {**values, "outdir": str(tmp_path)}))["folder"]
+    for folder in (engine, tmp_path / "plugin"):
+        assert events_of(folder, "start")[0]["cohort"] == 8
+        assert events_of(folder, "evaluation")[-1]["val_acc"] is None
+
+
+def test_federatedscopes_own_femnist_loader(shared, tmp_path):
+    writers = np.load(shared / "femnist" / "femnist.npz")
+    x, y, writer = writers["x"].reshape(-1, 784), writers["y"], writers["writer"]
+    users = {
+        str(n): {"x": x[writer == n][:30].tolist(), "y": y[writer == n][:30].tolist()}
+        for n in range(3)
+    }
+    raw = tmp_path / "femnist" / "raw"
+    (raw / "all_data").mkdir(parents=True)  # with this in place, nothing is downloaded
+    (raw / "all_data" / "0.json").write_text(json.dumps({"user_data": users}))
+    config = yaml.safe_load((ROOT / "yaml" / "femnist_stepwise.yaml").read_text())
+    config["data"] |= {"root": str(tmp_path), "transform": [["ToTensor"]]}
+    sizes = {"federate__total_round_num": 2, "model__hidden": 8, "stepwise__space": "paper_small"}
+    runner = run_plugin(tmp_path / "out", write(tmp_path / "c.yaml", config), **sizes)
+    assert isinstance(runner.data[1].train_data, list)
+    assert json.loads((tmp_path / "out" / "result.json").read_text())["val_loss"] < 4.2

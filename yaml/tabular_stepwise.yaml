@@ -3,7 +3,7 @@ seed: 1
 federate:
   method: stepwise
   total_round_num: 100
-  client_num: 5  # a client column, if you name one, takes the place of this
+  client_num: 0  # one for each value of the client column, or else 5
   share_local_model: True
 stepwise:
   policy: auto

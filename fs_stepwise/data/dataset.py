@@ -55,6 +55,8 @@ class FederatedData:
     ) -> FederatedData:
         """Sort samples by their `split` (0 to 2) and `client` (0 upwards)."""
         clients = int(client.max()) + 1
+        if clients > MAX_CLIENTS:
+            raise StepwiseError(f"{clients:,} clients are more than the limit of {MAX_CLIENTS:,}")
         place = split * clients + client
         counts = np.bincount(place, minlength=3 * clients).reshape(3, clients)
         if counts.max() > MAX_CLIENT_SAMPLES:

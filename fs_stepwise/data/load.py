@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fs_stepwise.data import arrays, partition
-from fs_stepwise.data.dataset import MAX_CLIENTS, Array, FederatedData, Samples
+from fs_stepwise.data.dataset import Array, FederatedData, Samples
 from fs_stepwise.errors import StepwiseError, choose
 
 DATA_TYPES = ("femnist", "cifar10", "digits", "tabular", "arrays")
+DEFAULT_CLIENTS = 5
 
 
 class Source(NamedTuple):
@@ -76,33 +77,30 @@ def divide(samples: Samples, source: Source) -> tuple[Array, Array, Array]:
     default = "writer" if samples.owners is not None else "iid" if source.regression else "lda"
     splitter = choose("data.splitter", source.splitter or default, ("writer", "lda", "iid"))
     owners = np.zeros(len(samples.y), int)
+    clients = 1 if splitter == "writer" else source.clients or DEFAULT_CLIENTS
     if splitter == "writer":
         if samples.owners is None:
             raise StepwiseError("data.splitter is writer, but the data names no writer or client")
-        most = 0 if source.client_column else source.clients
-        owners = partition.choose_owners(samples.owners, most, source.seed)
+        owners = partition.choose_owners(samples.owners, source.clients, source.seed)
     elif source.client_column:
         raise StepwiseError(
             f"stepwise.data.client names the clients, so data.splitter cannot be {splitter}"
         )
-    elif not 1 <= source.clients <= MAX_CLIENTS:
-        raise StepwiseError(
-            f"federate.client_num must be from 1 to {MAX_CLIENTS:,} to divide this data"
-        )
+
     rows = np.flatnonzero(owners >= 0)
     held_out = None if samples.held_out is None else samples.held_out[rows]
     split = partition.draw_splits(owners[rows], shares, held_out, source.seed)
-    partition.check_enough(split, 1 if splitter == "writer" else source.clients)
+    partition.check_enough(split, clients)
     if splitter == "writer":
         return rows, split, owners[rows]
     if splitter == "iid":
-        return rows, split, partition.deal_iid(split, source.clients, source.seed)
+        return rows, split, partition.deal_iid(split, clients, source.seed)
     if source.regression or not source.alpha > 0:
         raise StepwiseError("data.splitter lda needs classes, and an alpha above 0")
     return (
         rows,
         split,
-        partition.deal_lda(samples.y, split, source.clients, source.alpha, source.seed),
+        partition.deal_lda(samples.y, split, clients, source.alpha, source.seed),
     )
 
 

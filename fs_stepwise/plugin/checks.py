@@ -60,13 +60,9 @@ def settle(config: Any) -> None:
     """Set the keys for which FederatedScope's default would give a wrong or needless result."""
     config.personalization.share_non_trainable_para = True  # or BatchNorm's statistics stay local
     config.federate.online_aggr = False  # the same mean, but it would skip the check of each update
+    # Only loss and accuracy are kept, and metrics such as ROC AUC raise when a probe diverges.
+    classifies = config.criterion.type.lower() == "crossentropyloss" or "acc" in config.eval.metrics
     config.eval.metrics = (
-        sorted({*config.eval.metrics, "acc"}) if _classifies(config) else config.eval.metrics
+        ["acc"] if classifies and "regression" not in config.model.task.lower() else []
     )
-
-
-def _classifies(config: Any) -> bool:
-    return bool(
-        config.criterion.type.lower() == "crossentropyloss"
-        and "regression" not in config.model.task.lower()
-    )
+    config.eval.best_res_update_round_wise_key = "val_loss"

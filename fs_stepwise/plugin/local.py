@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from fs_stepwise.errors import StepwiseError
 from fs_stepwise.federation.jobs import SPLITS, ClientJob, Evaluate, Population, Train
 from fs_stepwise.keys import random_key
 from fs_stepwise.modules import Dropouts, smallest_batch, uses_bfloat16
@@ -96,7 +98,7 @@ class LocalWorker:
         if not size:
             return math.nan, math.nan
         # With `drop_last` samples would be left out, and `train` would follow the local steps.
-        self._use_batches(self._config.dataloader.batch_size, False)
+        self._use_batches(self._loader[0], False)
         if split == "train":
             self._config.train.update(local_update_steps=1, batch_or_epoch="epoch")
         with own_randomness(0, self._device):
@@ -112,6 +114,12 @@ class LocalWorker:
             if hasattr(data, "client_cfg"):
                 data.client_cfg = None
             self._trainer.cfg = self._config
+            rebuilt = self._trainer.ctx.get("train_loader")
+            if isinstance(rebuilt, DataLoader) and rebuilt.batch_size not in (None, batch_size):
+                raise StepwiseError(
+                    "dataloader.batch_size cannot change, as the data set brings its own loaders; "
+                    "have it return ClientData, or search a space without the batch size"
+                )
 
     @contextmanager
     def _precision(self) -> Iterator[None]:

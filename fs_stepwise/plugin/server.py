@@ -124,9 +124,8 @@ class StepwiseServer(Server):
         self, kind: str, receivers: list[int], fields: dict[str, Any], weights: Tensor | None
     ) -> None:
         message = wire.pack(kind, self.ID, receivers, fields, weights)
-        message.guard = (
-            self._run.guard
-        )  # the clients work in this process, and Ctrl-C may meet them
+        # The clients work in this process, so Ctrl-C is likeliest to meet them.
+        message.guard = self._run.guard
         self.comm_manager.send(message)
 
     def _close(self, collector: Collector) -> Report:
