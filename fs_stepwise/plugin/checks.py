@@ -61,8 +61,8 @@ def settle(config: Any) -> None:
     config.personalization.share_non_trainable_para = True  # or BatchNorm's statistics stay local
     config.federate.online_aggr = False  # the same mean, but it would skip the check of each update
     # Only loss and accuracy are kept, and metrics such as ROC AUC raise when a probe diverges.
-    classifies = config.criterion.type.lower() == "crossentropyloss" or "acc" in config.eval.metrics
-    config.eval.metrics = (
-        ["acc"] if classifies and "regression" not in config.model.task.lower() else []
-    )
+    criterion = config.criterion.type.lower()
+    regresses = criterion == "mseloss" or "regression" in config.model.task.lower()
+    classifies = criterion == "crossentropyloss" or "acc" in config.eval.metrics
+    config.eval.metrics = ["acc"] if classifies and not regresses else []
     config.eval.best_res_update_round_wise_key = "val_loss"
