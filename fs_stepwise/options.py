@@ -121,7 +121,9 @@ OURS = {
         0, "Embedded engine: CPU threads; 0 for one a core.", least=0, most=1024
     ),
     "stepwise.memory_mb": Key(
-        1024, "Memory for models being trained at once, and again for jobs under way.", least=1
+        1024,
+        "Memory for models being trained at once. Jobs under way get half as much again.",
+        least=1,
     ),
     "stepwise.data.label": Key("", "A table's label column; empty for the last."),
     "stepwise.data.client": Key("", "A table's column that names each row's client."),

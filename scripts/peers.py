@@ -164,6 +164,10 @@ def federatedscope(work, warm, rounds, method="FedAvg"):
         data = to_federatedscope(work.task.data, config)
         for number, (x, y) in enumerate(work.clients, 1):
             data[number].train_data.tensors = x, y
+            for held_out in (data[number].val_data, data[number].test_data):
+                if not len(held_out):  # the stock client would crash
+                    held_out.tensors = x[:1], y[:1]
+                    data[number].client_cfg = None
         config.freeze(inform=False, save=False)
         runner = get_runner(get_server_cls(config), get_client_cls(config), config, data=data)
         for client in runner.client.values():

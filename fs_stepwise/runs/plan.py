@@ -96,7 +96,8 @@ class Plan:
             grouping = SpeedGroups(population, self.cohort, options["seed"], number)
         budget = options["federate.total_round_num"]
         evaluation = options["eval.freq"], options["eval.split"]
-        most_open = (options["stepwise.memory_mb"] << 20) / (2 * self.federation.model_bytes)
+        # Each job under way holds a model and an update, and all of them get half of the cap.
+        most_open = (options["stepwise.memory_mb"] << 19) / (2 * self.federation.model_bytes)
         coordinator = Coordinator(self._policy(), grouping, budget, *evaluation, most_open)
         if self.federation.simulated:
             return VirtualClock(coordinator, self.devices, self.federation.model_bytes)
