@@ -7,7 +7,7 @@ bookkeeping costs more than the arithmetic at these sizes. Layers may overwrite 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +72,7 @@ class Linear(Layer):
 class BatchNorm(Layer):
     fields = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
-    def __init__(self, module: nn.BatchNorm1d, name: str, position: int) -> None:
+    def __init__(self, module: Any, name: str, position: int) -> None:
         super().__init__(module, name, position)
         self._momentum = module.momentum or 0.0
         # Adding a Python number takes three times as long as adding a tensor.
