@@ -74,4 +74,4 @@ def summary(result: Mapping[str, Any], folder: Path) -> str:
     schedule = f"stepwise.schedule {shlex.quote(str(folder))}"
     lines.append(f"  Train this model again:  stepwise.policy replay {schedule}")
     lines.append(f"  Model, journal and report.html:  {folder}")
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -122,7 +123,7 @@ class Run:
         self._resources.close()
         (self.folder / "run.lock").unlink(missing_ok=True)
         if self.plan.options["verbose"] > 0:
-            print(summary(self.result, self.folder))
+            sys.stdout.write(summary(self.result, self.folder))
         return self.result
 
     def final_weights(self) -> torch.Tensor | None:
@@ -142,6 +143,8 @@ class Run:
                 raise
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"interrupted; {hint}") from None
+        except BrokenPipeError:  # whoever reads our output has gone; the folder is not at fault
+            raise
         except OSError as error:
             raise StepwiseError(
                 f"cannot write in {self.folder}: {error.strerror or error}; {hint}"
