@@ -127,7 +127,8 @@ def test_stacked_path_matches_plain_path(kind, options, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("clip", [0.0, 1.0])
 def test_convolutional_fast_path_matches_plain_path(clip, device, monkeypatch):
-    monkeypatch.setattr(worker, "WIDE", 1000)
+    monkeypatch.setattr(worker, "WIDE", 20)
+    monkeypatch.setattr(worker, "HUGE", 1000)
     calls = []
     convolve = spectral.convolve
     monkeypatch.setattr(spectral, "convolve", lambda *args: calls.append(1) or convolve(*args))

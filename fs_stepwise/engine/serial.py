@@ -92,7 +92,8 @@ class SerialLearner(Learner):
         return self.layout.to_update(trained, source), loss
 
     def _scores(self, worker: Worker, rows: Tensor) -> Tensor:
-        outputs = worker.predict(self.x[batch] for batch in rows.split(EVAL_BATCH))
+        blocks = (block.split(EVAL_BATCH) for block in rows.split(EVAL_BLOCK))
+        outputs = torch.cat([worker.predict(self.x[batch] for batch in block) for block in blocks])
         y = self.y[rows]
         losses = self.task.loss(outputs, y, reduction="none")
         hits = (

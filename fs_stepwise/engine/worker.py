@@ -20,6 +20,8 @@ from fs_stepwise.setting import Setting
 
 # A linear layer with this many weights is updated without forming its gradient.
 WIDE = 1 << 18
+# One with this many is bound by memory: it is read from there for each batch.
+HUGE = 1 << 21
 
 
 class Worker:
@@ -66,11 +68,11 @@ class Worker:
         with torch.no_grad():
             return torch.cat([self.forward(x, None) for x in batches])
 
-    def forward(self, x: Tensor, noise: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, noise: Tensor | None, part: slice = slice(None)) -> Tensor:
         with self._precision():
             if self.layers is None:
                 return self.model(x).float()  # type: ignore[no-any-return]
-            for position, layer in enumerate(self.layers):
+            for position, layer in list(enumerate(self.layers))[part]:
                 if not isinstance(layer, nn.Dropout):
                     x = self.apply(layer, x)
                 elif noise is not None and layer.p:
@@ -113,6 +115,16 @@ class FastWorker(Worker):
         fused = {layer.weight for layer in wide}
         return [parameter for parameter in super().stepped(setting) if parameter not in fused]
 
+    @torch.no_grad()
+    def predict(self, batches: Iterable[Tensor]) -> Tensor:
+        """Convolutions are fastest on small batches, and a huge linear layer on all at once."""
+        huge = [position for position, layer in enumerate(self.layers or ()) if _is_huge(layer)]
+        if not huge:
+            return super().predict(batches)
+        self.model.eval()
+        features = torch.cat([self.forward(x, None, slice(huge[0])) for x in batches])
+        return self.forward(features, None, slice(huge[0], None))
+
     def apply(self, layer: nn.Module, x: Tensor) -> Tensor:
         if isinstance(layer, nn.Conv2d) and not self.lowered and spectral.suits(layer, x):
             return spectral.convolve(x, layer.weight, layer.bias)
@@ -143,3 +155,7 @@ class FastWorker(Worker):
         for weight, x, of_y in factors:
             decay = 1 - setting.lr * setting.weight_decay
             weight.addmm_(of_y.t(), x, beta=decay, alpha=-setting.lr * scale)
+
+
+def _is_huge(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and layer.weight.numel() >= HUGE
