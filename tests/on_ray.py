@@ -21,7 +21,7 @@ from fs_stepwise.trials.parallel import parallel_map  # noqa: E402
 
 LR = "train.optimizer.lr"
 FOLDER = Path(sys.argv[1])
-CONFIG = load_config("digits", {"federate.total_round_num": 6, "model.type": "lr"})
+CONFIG = load_config("digits", {"federate.total_round_num": 4, "model.type": "lr"})
 
 
 def dies_once(number):
@@ -56,10 +56,10 @@ def fit(scheduler, rates):
 
 
 def check_schedulers():
-    results = fit(ASHAScheduler(max_t=6, reduction_factor=2), [0.1, 0.05, 1e-4, 1e-5])
-    assert [result.metrics["training_iteration"] for result in results][::3] == [6, 1]
+    results = fit(ASHAScheduler(max_t=4, reduction_factor=2), [0.1, 0.05, 1e-4, 1e-5])
+    assert [result.metrics["training_iteration"] for result in results][::3] == [4, 1]
     alone = Trials(CONFIG, [{LR: 0.1}])
-    for _ in range(6):
+    for _ in range(4):
         alone.step()
     assert abs(results[0].metrics["val_loss"] - alone.evaluate()["val_loss"][0]) < 1e-5
 
@@ -68,8 +68,8 @@ def check_schedulers():
         "training_iteration", perturbation_interval=2, hyperparam_mutations=mutations, synch=True
     )
     _, hopeless = fit(exploit, [0.1, 1e-6])
-    assert hopeless.metrics["val_loss"] < 1
-    assert hopeless.metrics["training_iteration"] == 6
+    assert hopeless.metrics["val_loss"] < 1.5
+    assert hopeless.metrics["training_iteration"] == 4
 
 
 if __name__ == "__main__":

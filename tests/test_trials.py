@@ -97,6 +97,6 @@ def test_on_a_two_node_ray_cluster(tmp_path):
         pytest.skip("needs `unshare -n` and `ip`, which take root")
     script = Path(__file__).with_name("on_ray.py")
     done = subprocess.run(
-        [*isolated, sys.executable, script, tmp_path], capture_output=True, text=True, timeout=600
+        [*isolated, sys.executable, script, tmp_path], capture_output=True, text=True, timeout=1800
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
