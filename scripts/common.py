@@ -21,6 +21,11 @@ OPENML = {
 # The small set-up for image experiments on a few CPU cores.
 SMALL = {"model.hidden": 128, "stepwise.space": "paper_small", "use_gpu": False}
 
+KEPT = (
+    *("val_loss", "test_loss", "test_acc"),
+    *("rounds", "local_samples", "virtual_seconds", "recommended"),
+)
+
 
 def parser(doc):
     arguments = argparse.ArgumentParser(
@@ -39,6 +44,21 @@ def workload(root, name):
         path = root / "openml" / f"{OPENML[name]}.arff"
         return "tabular", {"data.file_path": str(path), "data.splits": [0.8, 0.1, 0.1]}
     return name, {} if name == "digits" else {"data.file_path": str(root / name)}
+
+
+def run_preset(root, name, folder, overrides):
+    """Run or resume on one thread, and return the figures in `result.json`."""
+    from fs_stepwise import load_config, run
+
+    preset, paths = workload(root, name)
+    place = {"outdir": str(folder.parent), "expname": folder.name}
+    if folder.exists():
+        place["stepwise.resume"] = str(folder)
+    quiet = {"stepwise.threads": 1, "verbose": 0}
+    result = run(
+        load_config(preset, {"eval.split": ["val"], **paths, **place, **quiet, **overrides})
+    )
+    return {key: result[key] for key in KEPT}
 
 
 class Results:

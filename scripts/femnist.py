@@ -18,18 +18,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import ROOT, SMALL, Results, parser, print_table, spread
+from common import KEPT, ROOT, SMALL, Results, parser, print_table, spread
 
 ENGINE = [sys.executable, "-m", "fs_stepwise", "run"]
-KEPT = (
-    "val_loss",
-    "test_loss",
-    "test_acc",
-    "rounds",
-    "local_samples",
-    "virtual_seconds",
-    "recommended",
-)
 
 
 def launch(command, folder, overrides):
