@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -14,16 +15,17 @@ setup(
     python_requires=">=3.9",
     packages=[*find_packages(include=["fs_stepwise*"]), "fs_stepwise.presets"],
     package_dir={"fs_stepwise": "fs_stepwise", "fs_stepwise.presets": "yaml"},
-    package_data={"fs_stepwise": ["py.typed", "spaces/*.yaml"], "fs_stepwise.presets": ["*.yaml"]},
+    package_data={"fs_stepwise": ["py.typed", "spaces/*.yaml", "bench/tables/*"], "fs_stepwise.presets": ["*.yaml"]},
     entry_points={"console_scripts": ["fs-stepwise = fs_stepwise.cli:main"]},
     # The lower bounds admit FederatedScope's pins, so that installing beside it moves none.
     install_requires=[
         "filelock>=3.4",
         "hpbandster>=0.7.4",
         "hyperopt>=0.2.7",
-        "joblib>=1.1",
+        "joblib>=1.3",
         "liac-arff>=2.5",
         "matplotlib>=3.5",
+        "networkx>=2.8",
         "numpy>=1.21",
         "optuna>=3.0",
         "pandas>=1.3",
@@ -31,6 +33,7 @@ setup(
         "pyyaml>=5.1",
         "ray[tune]>=2.9",
         "scikit-learn>=1.0.2",
+        "scipy>=1.7.3",
         "torch>=1.10",
         "torchvision>=0.11",
         "tqdm>=4.60",
@@ -42,11 +45,5 @@ setup(
         "ray[tune]<2.49; python_version < '3.10'",
         "statsmodels<0.14.2; python_version < '3.10'",
     ],
-    extras_require={
-        # The libraries that FederatedScope imports. FederatedScope itself is on no registry.
-        "fs": ["fvcore", "grpcio>=1.45", "iopath", "protobuf>=3.19.4", "pympler", "scipy>=1.7.3"],
-        "test": ["hypothesis", "pytest"],
-        "lint": ["import-linter", "mypy", "ruff", "types-PyYAML", "types-tqdm"],
-        "peers": ["pfl"],
-    },
+    extras_require=runpy.run_path(str(HERE / "fs_stepwise/extras.py"))["EXTRAS"],
 )

@@ -63,10 +63,11 @@ def step_together(engine: Engine, clocks: Sequence[RealClock]) -> list[Store]:
 
 def make_plan(options: Options, engine: Engine) -> Plan:
     fingerprints, size = engine.task.data.fingerprints, 4 * engine.layout.size
+    has_dropout = bool(Dropouts(engine.model).built) or engine.task.data.edges is not None
     return Plan(
         options,
         Federation(
-            "engine", engine.population, fingerprints, size, bool(Dropouts(engine.model).built)
+            "engine", engine.population, fingerprints, size, has_dropout
         ),
     )
 

@@ -7,12 +7,18 @@ import importlib
 from collections.abc import Collection, Iterable
 from types import ModuleType
 
+from fs_stepwise.extras import EXTRAS
+
 
 class StepwiseError(Exception):
     """A problem that the user can fix. Commands print it as one line."""
 
     def __str__(self) -> str:
         return " ".join(super().__str__().split())
+
+
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, StepwiseError) else repr(error)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -38,3 +44,9 @@ def require(module: str, package: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise StepwiseError(f"{error}; install it with: pip install '{package}'") from error
+
+
+def require_extra(module: str, extra: str) -> ModuleType:
+    """The same for one of this package's extras. The command names the extra's own libraries,
+    since it must work wherever the package was installed from."""
+    return require(module, "' '".join(EXTRAS[extra]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -99,3 +99,13 @@ def check_format(content: Any, newest: int, source: object) -> None:
     version = content.get("format") if isinstance(content, dict) else None
     if version != newest:
         raise StepwiseError(f"{source} has format {version!r}; this release reads format {newest}")
+
+
+def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], refusal: str) -> None:
+    differences = [
+        f"{key} was {stored[key]!r} and is now {current.get(key)!r}"
+        for key in stored
+        if stored[key] != current.get(key)
+    ]
+    if differences:
+        raise StepwiseError(f"{refusal}: {'; '.join(differences)}")

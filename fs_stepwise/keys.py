@@ -23,6 +23,18 @@ def random_share(*parts: int | str) -> float:
     return random_key(*parts) / 2**48
 
 
+def participants(clients: tuple[int, ...], share: float, seed: int, step: int) -> tuple[int, ...]:
+    """Draw a share of `clients`, rounded down to no fewer than one."""
+    if share == 1:
+        return clients
+    drawn = sample_clients(seed, -1 - step, len(clients), share_of(len(clients), share))
+    return tuple(clients[index] for index in drawn)
+
+
+def share_of(clients: int, share: float) -> int:
+    return max(1, int(share * clients + 1e-9))
+
+
 def sample_clients(seed: int, turn: int, population: int, size: int) -> tuple[int, ...]:
     """Draw `size` clients uniformly, in time that follows `size`."""
     if size >= population:

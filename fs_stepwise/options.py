@@ -12,6 +12,7 @@ from fs_stepwise.files import parse_yaml
 from fs_stepwise.setting import FIELDS, checked
 
 METHOD = "stepwise"
+RIVALS = ("search", "halving", "cosine", "hypergradient", "fedex", "fedex_halving", "fedpop")
 Options = Mapping[str, Any]
 """Checked values by dotted key."""
 
@@ -96,7 +97,7 @@ SETTLED = {
 }
 OURS = {
     "stepwise.policy": Key(
-        "auto", "What decides the settings.", ("auto", "paper", "fixed", "replay")
+        "auto", "What decides the settings.", ("auto", "paper", "fixed", "replay", *RIVALS)
     ),
     "stepwise.searcher": Key(
         "optuna", "What proposes them.", ("optuna", "ray", "bohb", "random", "grid")
@@ -109,6 +110,10 @@ OURS = {
     ),
     "stepwise.low_fidelity": Key(False, "Search only the space's coarse grid."),
     "stepwise.schedule": Key("", "For `replay`: a `schedule.yaml`, or the folder of its run."),
+    "stepwise.horizon": Key(
+        0, "The most rounds for any one model; 0 for the whole budget.", least=0
+    ),
+    "stepwise.participation": Key(1.0, "The share of each cohort that trains. It can be tuned."),
     "stepwise.groups": Key("auto", "`1` is synchronous; a number of groups; or `auto`."),
     "stepwise.resume": Key("", "The folder of a run to continue, in place."),
     "stepwise.timeout": Key(

@@ -21,11 +21,16 @@ class Setting(NamedTuple):
     mu: float = 0.0
     server_lr: float = 1.0
     server_momentum: float = 0.0
+    participation: float = 1.0
 
     def with_values(self, values: Mapping[str, float]) -> Setting:
         """Return a copy with the values given under their config keys."""
         numbers = {key: checked(key, value) for key, value in values.items()}
         return self._replace(**{FIELDS[key]: number for key, number in numbers.items()})
+
+    def tuned(self, values: Mapping[str, float]) -> Setting:
+        """The same for a point of a search space, which may also give a model's shape."""
+        return self.with_values({key: values[key] for key in values if key not in SHAPE})
 
     def value(self, key: str) -> float:
         value: float = getattr(self, FIELDS[key])
@@ -36,9 +41,14 @@ LR = "train.optimizer.lr"
 STEPS = "train.local_update_steps"
 BATCH_SIZE = "dataloader.batch_size"
 DROPOUT = "model.dropout"
+WEIGHT_DECAY = "train.optimizer.weight_decay"
+PARTICIPATION = "stepwise.participation"
+# These are fixed when a model is created. Only the benchmark's spaces have them.
+SHAPE = ("model.hidden", "model.layer")
+Shape = tuple[tuple[str, int], ...]
 FIELDS = {
     LR: "lr",
-    "train.optimizer.weight_decay": "weight_decay",
+    WEIGHT_DECAY: "weight_decay",
     "train.optimizer.momentum": "momentum",
     STEPS: "steps",
     BATCH_SIZE: "batch_size",
@@ -46,10 +56,15 @@ FIELDS = {
     "fedprox.mu": "mu",
     "fedopt.optimizer.lr": "server_lr",
     "fedopt.optimizer.momentum": "server_momentum",
+    PARTICIPATION: "participation",
 }
 # Each whole-number hyperparameter's largest value.
 WHOLE = {STEPS: 10_000, BATCH_SIZE: 1_000_000}
 _BELOW_ONE = ("momentum", "dropout", "server_momentum")
+
+
+def shape_of(values: Mapping[str, float]) -> Shape:
+    return tuple((key, int(values[key])) for key in SHAPE if key in values)
 
 
 def check_tunable(key: str) -> None:
@@ -71,6 +86,10 @@ def checked(key: str, value: Any) -> Any:
         if number.is_integer() and 1 <= number <= WHOLE[key]:
             return int(number)
         wanted = f"a whole number from 1 to {WHOLE[key]:,}"
+    elif key == PARTICIPATION:
+        if 0 < number <= 1:
+            return number
+        wanted = "above 0 and at most 1"
     elif FIELDS[key] in _BELOW_ONE:
         if 0 <= number < 1:
             return number

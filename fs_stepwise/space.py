@@ -10,7 +10,7 @@ from typing import Any, Union
 
 from fs_stepwise.errors import StepwiseError, choose, suggestion
 from fs_stepwise.files import read_yaml
-from fs_stepwise.setting import WHOLE, check_tunable, checked
+from fs_stepwise.setting import SHAPE, WHOLE, check_tunable, checked
 
 BUILT_IN = Path(__file__).parent / "spaces"
 Values = dict[str, float]
@@ -29,6 +29,9 @@ class Choices:
     @property
     def upper(self) -> float:
         return self.values[-1]
+
+    def __contains__(self, value: float) -> bool:
+        return value in self.values
 
     def from_unit(self, unit: float) -> float:
         return self.values[max(0, min(int(unit * len(self.values)), len(self.values) - 1))]
@@ -55,6 +58,9 @@ class Range:
     upper: float
     log: bool = False
     whole: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        return self.lower <= value <= self.upper and not (self.whole and value % 1)
 
     def from_unit(self, unit: float) -> float:
         low, high = self._ends()
@@ -105,6 +111,9 @@ class Space(dict[str, Dimension]):
     def to_unit(self, values: Mapping[str, float]) -> list[float]:
         return [dimension.to_unit(values[key]) for key, dimension in self.items()]
 
+    def middle(self) -> Values:
+        return self.from_unit([0.5] * len(self))
+
     def grid(self) -> Space:
         return Space({key: dimension.grid() for key, dimension in self.items()})
 
@@ -118,6 +127,11 @@ class Space(dict[str, Dimension]):
     @property
     def varying(self) -> list[str]:
         return [key for key, dimension in self.items() if dimension.lower < dimension.upper]
+
+    @property
+    def movable(self) -> list[str]:
+        """The keys that can change while a model trains."""
+        return [key for key in self.varying if key not in SHAPE]
 
 
 def load_space(name: str) -> Space:

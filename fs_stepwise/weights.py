@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fs_stepwise.federation.jobs import Create, Drop, Job, Merge
+from fs_stepwise.federation.jobs import Create, Drop, Job, Merge, Train
 from fs_stepwise.setting import Setting
 
 # An update longer than this has diverged, and would soon overflow float32.
@@ -139,6 +139,13 @@ class Store:
                 for number in job.ids:
                     self.vectors.pop(number, None)
                     self.memories.pop(number, None)
+
+    def alignment(self, job: Train) -> float:
+        """Return `Report.alignment` for a job whose update is in the store."""
+        if not job.against:
+            return 0.0
+        pair = (self.vectors[number][: self.layout.trained] for number in (job.id, job.against))
+        return float(torch.cosine_similarity(*pair, dim=0).nan_to_num())
 
     def _merge(self, job: Merge) -> None:
         base, weight = self.vectors[job.model], sum(job.weights)

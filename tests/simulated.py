@@ -6,6 +6,7 @@ from fs_stepwise.federation.clock import VirtualClock
 from fs_stepwise.federation.coordinator import Coordinator
 from fs_stepwise.federation.devices import Devices
 from fs_stepwise.federation.groups import Grouping, SpeedGroups
+from fs_stepwise.federation.ledger import Ledger
 from fs_stepwise.federation.jobs import Create, Drop, Evaluate, Merge, Population, Report, Train
 from fs_stepwise.policies.auto import Auto
 from fs_stepwise.policies.fixed import Fixed
@@ -88,7 +89,7 @@ def coordinator(
             if policy == "fixed"
             else tuners[policy](base, make_searcher("random", space, seed))
         )
-    return Coordinator(policy, grouping, budget, eval_freq=5)
+    return Coordinator(policy, grouping, Ledger(budget, grouping.cohort), eval_freq=5)
 
 
 def simulate(run, slowness=None, centres=None, backend=None, **devices):

@@ -42,6 +42,8 @@ class FederatedData:
     """0 for regression."""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """How `x` was made from the source, for preparing new samples in the same way."""
+    edges: Array | None = None
+    """[2, edge], in both directions, if the samples are a graph's nodes."""
 
     @classmethod
     def assemble(
@@ -52,6 +54,7 @@ class FederatedData:
         client: Array,
         classes: int,
         preprocessing: dict[str, Any],
+        edges: Array | None = None,
     ) -> FederatedData:
         """Sort samples by their `split` (0 to 2) and `client` (0 upwards)."""
         clients = int(client.max()) + 1
@@ -65,7 +68,8 @@ class FederatedData:
             )
         order = np.argsort(place, kind="stable")
         labels = y[order].astype(np.int64 if classes else np.float32)
-        return cls(x[order], labels, counts, classes, preprocessing)
+        edges = None if edges is None else np.argsort(order)[edges]
+        return cls(x[order], labels, counts, classes, preprocessing, edges)
 
     @cached_property
     def starts(self) -> Array:

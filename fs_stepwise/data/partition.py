@@ -40,13 +40,22 @@ def deal_iid(split: Array, clients: int, seed: int) -> Array:
     return client
 
 
-def deal_lda(y: Array, split: Array, clients: int, alpha: float, seed: int) -> Array:
-    """Cut each class among the clients by one Dirichlet draw, the same in all three splits."""
+def deal_lda(y: Array, split: Array, clients: int, alpha: float, seed: int, balanced: bool = False) -> Array:
+    """Cut each class among the clients by one Dirichlet draw, the same in all three splits.
+
+    If `balanced`, a client that holds its equal share gets no further classes.
+    """
     client = np.zeros(len(y), int)
+    held = np.zeros(clients)
     order = np.argsort(y, kind="stable")
     for members in np.split(order, np.flatnonzero(np.diff(y[order])) + 1):
         label = int(y[members[0]])
-        bounds = _generator(seed, "lda", label).dirichlet(np.full(clients, alpha)).cumsum()[:-1]
+        shares = _generator(seed, "lda", label).dirichlet(np.full(clients, alpha))
+        if balanced:
+            shares[held >= np.mean(split == 0) * len(y) / clients] = 1e-12
+            shares /= shares.sum()
+            held += shares * np.sum(split[members] == 0)
+        bounds = shares.cumsum()[:-1]
         for part in range(3):
             rows = _generator(seed, "lda", label, part).permutation(members[split[members] == part])
             client[rows] = np.searchsorted(bounds, (np.arange(len(rows)) + 0.5) / max(len(rows), 1))

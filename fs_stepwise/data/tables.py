@@ -109,12 +109,16 @@ def _comparable(column: pd.Series) -> pd.Series:
     return text.astype(object).mask(column.isna())
 
 
-def _read_arff(path: Path) -> pd.DataFrame:
+def load_arff(path: Path, encode_nominal: bool = False) -> Any:
     arff = require("arff", "liac-arff")
     try:
-        content = arff.load(io.StringIO(read_text(path, MAX_BYTES)))
+        return arff.load(io.StringIO(read_text(path, MAX_BYTES)), encode_nominal)
     except arff.ArffException as error:
         raise StepwiseError(f"{path} is not a valid ARFF file: {error}") from error
+
+
+def _read_arff(path: Path) -> pd.DataFrame:
+    content = load_arff(path)
     kinds = {
         name: float if kind in ("NUMERIC", "REAL", "INTEGER") else object
         for name, kind in content["attributes"]

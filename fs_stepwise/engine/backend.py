@@ -118,8 +118,11 @@ class Engine:
                 mean = self.layout.to_update(model.clone(), model)
             store.vectors[job.id] = mean / total if total and abs(total - 1) > 1e-9 else mean
         return [
-            Report(job.id, job.clients, rows, (), processed, sorted(faulty))
-            for (_, job), rows, processed, faulty in zip(work, losses, samples, rejected)
+            Report(
+                *(job.id, job.clients, rows, (), processed, sorted(faulty)),
+                alignment=store.alignment(job),
+            )
+            for (store, job), rows, processed, faulty in zip(work, losses, samples, rejected)
         ]
 
     def _plan_work(
@@ -196,13 +199,17 @@ class Engine:
         plain = isinstance(self.learner, SerialLearner) and not self.learner.threaded
         torch.set_num_threads((self.task.threads or threads) if plain else 1)
         try:
-            with torch.inference_mode(isinstance(self.learner, StackedLearner)):
+            with torch.inference_mode(not isinstance(self.learner, SerialLearner)):
                 yield
         finally:
             torch.set_num_threads(threads)
 
 
 def _learner(task: Task, model: nn.Module) -> Learner:
+    if task.data.edges is not None:
+        from fs_stepwise.engine.graph import GraphLearner  # scipy is slow to import
+
+        return GraphLearner(task, model)
     dense = task.data.x.ndim == 2 and task.precision != "bfloat16"
     if (
         task.fast

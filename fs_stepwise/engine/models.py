@@ -47,14 +47,14 @@ class MLP(Chain):
 
 
 class ConvNet2(Chain):
-    def __init__(self, shape: Sequence[int], hidden: int, outputs: int, dropout: float) -> None:
+    def __init__(self, shape: Sequence[int], hidden: int, outputs: int, dropout: float, filters: int = 32) -> None:
         super().__init__()
         channels, height, width = shape
-        self.conv1 = nn.Conv2d(channels, 32, 5, padding=2)
-        self.conv2 = nn.Conv2d(32, 64, 5, padding=2)
-        self.bn1 = nn.BatchNorm2d(32)
-        self.bn2 = nn.BatchNorm2d(64)
-        self.fc1 = nn.Linear(64 * (height // 4) * (width // 4), hidden)
+        self.conv1 = nn.Conv2d(channels, filters, 5, padding=2)
+        self.conv2 = nn.Conv2d(filters, 2 * filters, 5, padding=2)
+        self.bn1 = nn.BatchNorm2d(filters)
+        self.bn2 = nn.BatchNorm2d(2 * filters)
+        self.fc1 = nn.Linear(2 * filters * (height // 4) * (width // 4), hidden)
         self.fc2 = nn.Linear(hidden, outputs)
         self.pool = nn.MaxPool2d(2)
         self.relu = nn.ReLU()

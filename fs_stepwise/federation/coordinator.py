@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.federation.feedback import Feedback, pool, repaired
 from fs_stepwise.federation.groups import Grouping
-from fs_stepwise.federation.jobs import Evaluate, Job, Population, Report, Train
+from fs_stepwise.federation.jobs import ClientJob, Evaluate, Job, Population, Report, Train
 from fs_stepwise.federation.ledger import Ledger
 from fs_stepwise.federation.referee import Referee
 from fs_stepwise.federation.turn import Event, Handle, Outbox, Outcome, Policy, Request, Steps, Turn
@@ -35,7 +35,7 @@ class Coordinator:
         self,
         policy: Policy,
         grouping: Grouping,
-        budget: int,
+        ledger: Ledger,
         eval_freq: int = 1,
         eval_splits: Sequence[str] = ("val",),
         most_open: float = math.inf,
@@ -45,7 +45,7 @@ class Coordinator:
         self.policy = policy
         self.grouping = grouping
         self.population: Population = grouping.population
-        self.ledger = Ledger(budget, grouping.cohort)
+        self.ledger = ledger
         self.outbox = Outbox()
         self.referee = Referee(self.outbox, self.population, eval_freq, eval_splits)
         self.now = 0.0
@@ -137,7 +137,7 @@ class Coordinator:
         running.outcomes, running.sent = {}, self.now
         for request in requests:
             job, holders = request.job, request.model.holders
-            downloads = len(job.clients) - len(holders.intersection(job.clients))
+            downloads = len(_receivers(job)) - len(holders.intersection(_receivers(job)))
             if isinstance(job, Train):
                 holders.difference_update(job.clients)
             self.ledger.reserved += downloads + _most_uploads(request)
@@ -150,9 +150,9 @@ class Coordinator:
         prepaid = {
             (request.model.id, client)
             for request in requests
-            for client in request.model.holders.intersection(request.job.clients)
+            for client in request.model.holders.intersection(_receivers(request.job))
         }
-        full = sum(len(request.job.clients) + _most_uploads(request) for request in requests)
+        full = sum(len(_receivers(request.job)) + _most_uploads(request) for request in requests)
         return full - len(prepaid)
 
     def _settle(self, request: Request, report: Report, downloads: int, sent: float) -> Outcome:
@@ -170,7 +170,7 @@ class Coordinator:
         rows = self._feedback(report, job.rows)
         nothing = Feedback({}, self.population.val)
         if isinstance(job, Evaluate):
-            request.model.holders.update(report.clients)
+            request.model.holders.update(() if job.free else report.clients)
             return Outcome(request, None, (), False, rows[0], nothing, ())
         merged = [client for client in report.clients if client not in report.rejected]
         self._track_progress(job, report, merged, sent)
@@ -178,7 +178,7 @@ class Coordinator:
         after = rows.pop(0) if job.after else nothing
         diverged = len(report.rejected) > len(merged)
         update = request.update if merged else None
-        return Outcome(request, update, merged, diverged, before, after, rows)
+        return Outcome(request, update, merged, diverged, before, after, rows, report.alignment)
 
     def _feedback(self, report: Report, rows: int) -> list[Feedback]:
         counts = self.population.val
@@ -220,6 +220,11 @@ class Coordinator:
 
     def _fault(self, kind: str, job: object, clients: Sequence[int]) -> None:
         self.outbox.events.append({"event": "fault", "kind": kind, "job": job, "clients": clients})
+
+
+def _receivers(job: ClientJob) -> tuple[int, ...]:
+    """Return the clients that are charged for the job's model, unless they hold it."""
+    return () if isinstance(job, Evaluate) and job.free else job.clients
 
 
 def _most_uploads(request: Request) -> int:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Union
 
-from fs_stepwise.setting import Setting
+from fs_stepwise.setting import Setting, Shape
 
 SPLITS = ("train", "val", "test")
 
@@ -20,6 +20,7 @@ class Create(NamedTuple):
 
     id: int
     key: int
+    shape: Shape = ()
 
 
 class Train(NamedTuple):
@@ -41,6 +42,8 @@ class Train(NamedTuple):
     """Also train from `model` with each of these, and report only the validation loss."""
     deadline: float = math.inf
     """Seconds after which the job closes without the clients that have not answered."""
+    against: int = 0
+    """An earlier update, with which this one's direction is to be compared."""
 
     @property
     def rows(self) -> int:
@@ -60,7 +63,7 @@ class Evaluate(NamedTuple):
     clients: tuple[int, ...]
     splits: tuple[str, ...] = ("val",)
     free: bool = False
-    """Hidden from the policy, so it is not charged and takes no virtual time."""
+    """Not charged, and takes no virtual time: hidden from the policy, or on a leaderboard."""
     deadline: float = math.inf
 
     @property
@@ -104,6 +107,8 @@ class Report(NamedTuple):
     """From sending the job to each client's answer."""
     busy: Sequence[float] = ()
     """The part of `seconds` that the client spent computing."""
+    alignment: float = 0.0
+    """The cosine of the angle between the update and the one that `Train.against` names."""
 
 
 class LocalWork(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
@@ -16,6 +17,10 @@ class Ledger:
     reserved: int = 0
     """Transfers that jobs under way may still cost."""
     samples: int = 0
+    horizon: float = math.inf
+    """The most rounds that one model's ancestry may have."""
+    free_feedback: bool = False
+    """A leaderboard's rule: policies see validation losses without paying for them."""
 
     @property
     def rounds(self) -> float:

@@ -10,8 +10,8 @@ from fs_stepwise.federation.feedback import Feedback
 from fs_stepwise.federation.groups import Grouping
 from fs_stepwise.federation.jobs import ClientJob, Create, Drop, Evaluate, Job, Merge, Train
 from fs_stepwise.federation.ledger import Ledger
-from fs_stepwise.keys import random_key
-from fs_stepwise.setting import Setting
+from fs_stepwise.keys import participants, random_key
+from fs_stepwise.setting import Setting, Shape
 
 Event = dict[str, Any]
 
@@ -72,6 +72,7 @@ class Outcome(NamedTuple):
     """The loss of the model as it was sent."""
     after: Feedback
     probes: Sequence[Feedback]
+    alignment: float = 0.0
 
 
 Steps = Generator[Sequence[Request], Sequence[Outcome], None]
@@ -96,6 +97,10 @@ class Turn:
         self.share = len(clients) / ledger.cohort
         """The rounds that training one model costs in this turn."""
         self.budget = ledger.budget
+        self.horizon = ledger.horizon
+        """The most rounds that one model may be trained for; infinite if there is no limit."""
+        self.free_feedback = ledger.free_feedback
+        self.population = grouping.population
         self._seed = seed
         self._outbox = outbox
         self._ledger = ledger
@@ -112,10 +117,10 @@ class Turn:
         """The rounds of budget that remain. A request for more ends the turn."""
         return self._ledger.available / (2 * self._ledger.cohort)
 
-    def create(self, key: int | None = None) -> Handle:
+    def create(self, key: int | None = None, shape: Shape = ()) -> Handle:
         model = Handle(self._outbox)
         key = random_key(self._seed, "init") if key is None else key
-        self._outbox.jobs.append(Create(model.id, key))
+        self._outbox.jobs.append(Create(model.id, key, shape))
         return model
 
     def train(self, model: Handle, setting: Setting, **details: Any) -> Request:
@@ -125,12 +130,19 @@ class Turn:
         job = Train(update.id, model.id, self.clients, setting, key)
         if self._work is None:
             self._work = self._grouping.work(job)
-        job = job._replace(**{"work": self._work, **details})
+        clients, work = self.participants(model, setting), self._work
+        if work and clients != self.clients:
+            work = tuple(work[self.clients.index(client)] for client in clients)
+        job = job._replace(**{"clients": clients, "work": work, **details})
         return Request(self._with_deadline(job), model, update)
+
+    def participants(self, model: Handle, setting: Setting) -> tuple[int, ...]:
+        """Return those of the group whom `train` would ask."""
+        return participants(self.clients, setting.participation, self._seed, model.step)
 
     def evaluate(self, model: Handle) -> Request:
         """Ask for the group's validation loss. It costs a download, which `train` then saves."""
-        job = Evaluate(self._outbox.number(), model.id, self.clients)
+        job = Evaluate(self._outbox.number(), model.id, self.clients, free=self.free_feedback)
         return Request(self._with_deadline(job), model, None)
 
     def merge(self, model: Handle, outcome: Outcome) -> Handle:
@@ -170,13 +182,17 @@ class Policy(ABC):
     """The one constant setting that it would recommend now."""
     keeps_last = False
     """Whether the run hands in the last `model`, and not the best one evaluated."""
+    synchronous = False
+    """Whether it must have one turn at a time."""
+    plans = True
+    """Whether what it does depends on the budget."""
 
     @abstractmethod
     def turn(self, turn: Turn) -> Steps:
         """Keep one group busy. A turn that asks for nothing ends the run."""
 
-    def current(self, turn: Turn) -> Handle:
+    def current(self, turn: Turn, shape: Shape = ()) -> Handle:
         """Return `model`, creating it at first use."""
         if self.model is None:
-            self.model = turn.create()
+            self.model = turn.create(shape=shape)
         return self.model

@@ -53,6 +53,8 @@ def plugin_options(config: Any) -> Options:
         raise StepwiseError(
             f"aggregator.robust_rule {rule} needs stepwise.groups 1, and no fedopt.use"
         )
+    if rule != "fedavg" and options["stepwise.policy"].startswith(("fedex", "fedpop")):
+        raise StepwiseError(f"aggregator.robust_rule {rule} needs all clients on one setting")
     return options
 
 

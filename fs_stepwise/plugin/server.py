@@ -130,11 +130,13 @@ class StepwiseServer(Server):
 
     def _close(self, collector: Collector) -> Report:
         job, store = collector.job, self._run.store
-        if isinstance(job, Train):
-            store.vectors[job.id] = self._aggregation.pool(
-                collector.updates(), store.vectors[job.model]
-            )
-        return collector.report(timed=self.mode == "distributed")
+        report = collector.report(timed=self.mode == "distributed")
+        if not isinstance(job, Train):
+            return report
+        store.vectors[job.id] = self._aggregation.pool(
+            collector.updates(), store.vectors[job.model]
+        )
+        return report._replace(alignment=store.alignment(job))
 
     def _open(self, hellos: list[wire.Hello]) -> None:
         options, layout = self._options, self._layout

@@ -11,5 +11,7 @@ class Fixed(Policy):
         self.setting = setting
 
     def turn(self, turn: Turn) -> Steps:
+        if self.current(turn).age >= turn.horizon:
+            return
         (outcome,) = yield [turn.train(self.current(turn), self.setting)]
         self.model = turn.merge(self.current(turn), outcome)

@@ -7,7 +7,7 @@ import math
 from fs_stepwise.federation.feedback import Feedback
 from fs_stepwise.federation.turn import Policy, Steps, Turn
 from fs_stepwise.searchers import Searcher
-from fs_stepwise.setting import Setting
+from fs_stepwise.setting import Setting, Shape, shape_of
 from fs_stepwise.space import Values
 
 # The searcher remembers the reports of this many rounds, the paper's "latest feedback", but no
@@ -17,6 +17,10 @@ MOST_REMEMBERED = 100
 
 
 class Paper(Policy):
+    plans = False
+    _shape: Shape = ()
+    """There is one model, so the first proposal decides this."""
+
     def __init__(self, base: Setting, searcher: Searcher) -> None:
         self.setting = self._base = base
         self._searcher = searcher
@@ -28,12 +32,15 @@ class Paper(Policy):
 
     def turn(self, turn: Turn) -> Steps:
         searcher, space, grouped = self._searcher, self._space, turn.share < 1
-        latest = round(LATEST_ROUNDS * (len(space.varying) + 1) / turn.share)
+        latest = round(LATEST_ROUNDS * (len(space.movable) + 1) / turn.share)
         searcher.memory = max(searcher.memory, min(latest, MOST_REMEMBERED))
-        middle = space.from_unit([0.5] * len(space))
-        values = self._proposal = self._proposal or searcher.ask() or searcher.best() or middle
-        probes = [space.neighbour(values, key, +1) for key in space.varying]
-        setting, *probed = map(self._base.with_values, (values, *probes))
+        values = self._proposal = self._proposal or searcher.ask() or searcher.best() or space.middle()
+        self._shape = self._shape or shape_of(values)
+        if self.current(turn, self._shape).age >= turn.horizon:
+            return
+        values = {**values, **dict(self._shape)}
+        probes = [space.neighbour(values, key, +1) for key in space.movable]
+        setting, *probed = map(self._base.tuned, (values, *probes))
         details = {"before": grouped, "after": True, "probes": tuple(probed)}
         (local,) = yield [turn.train(self.current(turn), setting, **details)]
         self.model = turn.merge(self.current(turn), local)
@@ -48,7 +55,7 @@ class Paper(Policy):
         for probe, feedback in zip(probes, local.probes):
             if feedback.losses and math.isfinite(local.after.mean):
                 searcher.tell(probe, score + feedback.mean - local.after.on(feedback).mean)
-        self.setting = self._base.with_values(searcher.best() or values)
+        self.setting = self._base.tuned(searcher.best() or values)
         losses = {"local": local.after.mean, "merged": merged.before.mean, "score": score}
         turn.note("feedback", values=values, **losses)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +14,22 @@ from fs_stepwise.federation.coordinator import Coordinator
 from fs_stepwise.federation.devices import PROFILES, Devices, slowness
 from fs_stepwise.federation.groups import Grouping, SpeedGroups
 from fs_stepwise.federation.jobs import Population
+from fs_stepwise.federation.ledger import Ledger
 from fs_stepwise.federation.schedule import Schedule, read_schedule
 from fs_stepwise.federation.turn import Policy
-from fs_stepwise.keys import digest
+from fs_stepwise.files import check_same
+from fs_stepwise.keys import digest, share_of
 from fs_stepwise.options import Options
-from fs_stepwise.policies.auto import Auto
+from fs_stepwise.optimisers import Problem
+from fs_stepwise.policies import make_policy
 from fs_stepwise.policies.fixed import Fixed
-from fs_stepwise.policies.paper import Paper
 from fs_stepwise.policies.replay import Replay
 from fs_stepwise.searchers import make_searcher
 from fs_stepwise.setting import BATCH_SIZE, DROPOUT, FIELDS, Setting
 from fs_stepwise.space import Space, load_space
 
+# Without a horizon, policy `search` divides the budget among this many runs.
+SEARCHED_RUNS = 5
 # Keys that say where or how fast a run happens, and so may differ when it is resumed.
 _INCIDENTAL = (
     *("outdir", "expname", "verbose", "use_gpu", "device", "data.file_path", "data.root"),
@@ -61,7 +66,7 @@ class Plan:
         self.policy = options["stepwise.policy"]
         if not any(federation.population.val):
             raise StepwiseError("no client has validation data to tune on; see data.splits")
-        self.space = search_space(options) if self.policy in ("auto", "paper") else Space()
+        self.space = search_space(options) if self.policy not in ("fixed", "replay") else Space()
         check_space(self.space, self.setting, options, federation)
         self.context = {
             "train data": federation.fingerprints["train"],
@@ -89,16 +94,21 @@ class Plan:
     def clock(self) -> RealClock:
         """Return a clock around a new coordinator that has not started."""
         options, population = self.options, self.federation.population
-        groups = options["stepwise.groups"]
+        groups, policy = options["stepwise.groups"], self._policy()
+        synchronous = policy.synchronous or options["stepwise.horizon"]
+        if synchronous and groups not in ("1", "auto"):
+            cause = f"stepwise.policy {self.policy}" if policy.synchronous else "stepwise.horizon"
+            raise StepwiseError(f"{cause} needs synchronous rounds, not stepwise.groups {groups}")
         grouping = Grouping(population, self.cohort, options["seed"])
-        if groups != "1" and not self.schedule:
+        if groups != "1" and not (self.schedule or synchronous):
             number = None if groups == "auto" else min(int(groups), self.cohort)
             grouping = SpeedGroups(population, self.cohort, options["seed"], number)
         budget = options["federate.total_round_num"]
         evaluation = options["eval.freq"], options["eval.split"]
         # Each job under way holds a model and an update, and all of them get half of the cap.
         most_open = (options["stepwise.memory_mb"] << 19) / (2 * self.federation.model_bytes)
-        coordinator = Coordinator(self._policy(), grouping, budget, *evaluation, most_open)
+        ledger = Ledger(budget, self.cohort, horizon=options["stepwise.horizon"] or math.inf)
+        coordinator = Coordinator(policy, grouping, ledger, *evaluation, most_open)
         if self.federation.simulated:
             return VirtualClock(coordinator, self.devices, self.federation.model_bytes)
         return RealClock(coordinator)
@@ -108,11 +118,14 @@ class Plan:
             return Replay(self.schedule)
         if self.policy == "fixed":
             return Fixed(self.setting)
-        options = self.options
+        options, seed = self.options, self.options["seed"]
         searcher = make_searcher(
-            options["stepwise.searcher"], self.space, options["seed"], options["stepwise.algorithm"]
+            options["stepwise.searcher"], self.space, seed, options["stepwise.algorithm"]
         )
-        return (Paper if self.policy == "paper" else Auto)(self.setting, searcher)
+        rounds = int(options["federate.total_round_num"] / self.setting.participation)
+        top = options["stepwise.horizon"] or -(-rounds // (SEARCHED_RUNS if self.policy == "search" else 1))
+        problem = Problem(self.space, seed, [min(top, rounds)], rounds)
+        return make_policy(self.policy, self.setting, searcher, problem)
 
     def _schedule(self) -> Schedule | None:
         path = self.options["stepwise.schedule"]
@@ -132,20 +145,10 @@ class Plan:
         return schedule
 
 
-def check_same(stored: Mapping[str, Any], current: Mapping[str, Any], refusal: str) -> None:
-    differences = [
-        f"{key} was {stored[key]!r} and is now {current.get(key)!r}"
-        for key in stored
-        if stored[key] != current.get(key)
-    ]
-    if differences:
-        raise StepwiseError(f"{refusal}: {'; '.join(differences)}")
-
-
 def cohort_size(options: Options, clients: int) -> int:
     rate, number = options["federate.sample_client_rate"], options["federate.sample_client_num"]
     if rate > 0:
-        return max(1, int(rate * clients))
+        return share_of(clients, rate)
     return min(number, clients) if number > 0 else clients
 
 

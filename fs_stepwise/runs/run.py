@@ -18,10 +18,10 @@ from filelock import FileLock, Timeout
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.federation.jobs import Evaluate, Job, Report, Train
 from fs_stepwise.federation.turn import Event
-from fs_stepwise.files import replacing
+from fs_stepwise.files import check_same, replacing
 from fs_stepwise.runs import journal, outputs
 from fs_stepwise.runs.checkpoint import Checkpoint
-from fs_stepwise.runs.plan import Plan, check_same
+from fs_stepwise.runs.plan import Plan
 from fs_stepwise.runs.progress import Progress, summary
 from fs_stepwise.weights import Store
 

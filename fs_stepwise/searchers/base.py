@@ -6,11 +6,12 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
+from fs_stepwise.errors import require
 from fs_stepwise.keys import random_key
 from fs_stepwise.space import Space, Values
 
@@ -119,16 +120,32 @@ class LibrarySearcher(Searcher):
         self._diverged = any(loss == math.inf for _, loss in scores)
         self._stale = False
 
-    @contextmanager
-    def _own_randomness(self) -> Iterator[int]:
-        """Seed the global generators, which some libraries draw from, and put them back."""
+    def _own_randomness(self) -> AbstractContextManager[int]:
         self._calls += 1
-        seed = random_key(self.seed, "searcher", self._calls) % 2**31
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed(seed)
-        try:
-            yield seed
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        return seeded_globals(random_key(self.seed, "searcher", self._calls))
+
+
+@contextmanager
+def seeded_globals(key: int) -> Iterator[int]:
+    """Seed the global generators, which some libraries draw from, and put them back."""
+    seed = key % 2**31
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield seed
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Optuna announces each new study."""
+    logging = require("optuna", "optuna").logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

@@ -14,14 +14,17 @@ from fs_stepwise.searchers.base import History, LibrarySearcher, Point
 _BUDGET = 1.0
 
 
+def config_space(dimensions: list[Any], seed: int | None = None) -> Any:
+    space = ConfigSpace.ConfigurationSpace(seed=seed)
+    # ConfigSpace 0.5, which FederatedScope pins, has only the longer name.
+    (getattr(space, "add", None) or space.add_hyperparameters)(dimensions)
+    return space
+
+
 class BohbSearcher(LibrarySearcher):
     def _start(self, history: History, seed: int) -> None:
-        space = ConfigSpace.ConfigurationSpace(seed=seed)
-        # ConfigSpace 0.5, which FederatedScope pins, has only the longer name.
-        add = getattr(space, "add", None) or space.add_hyperparameter
-        for key in self.space:
-            add(ConfigSpace.UniformFloatHyperparameter(key, 0.0, 1.0))
-        self._model = BOHB(space, logger=logging.getLogger(__name__))
+        axes = [ConfigSpace.UniformFloatHyperparameter(key, 0.0, 1.0) for key in self.space]
+        self._model = BOHB(config_space(axes, seed), logger=logging.getLogger(__name__))
         for index, (point, loss) in enumerate(history, 1):
             self._complete(dict(zip(self.space, point)), loss, refit=index == len(history))
 

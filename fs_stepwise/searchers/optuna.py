@@ -9,11 +9,16 @@ from typing import Any
 import optuna
 
 from fs_stepwise.errors import StepwiseError, choose
-from fs_stepwise.searchers.base import History, LibrarySearcher, Point
+from fs_stepwise.searchers.base import History, LibrarySearcher, Point, quiet_optuna
 
 _UNIT = optuna.distributions.FloatDistribution(0.0, 1.0)
 # These stop their study when they run out, which only `Study.optimize` allows, or wrap another.
 _NOT_ASK_TELL = ("Base", "GridSampler", "BruteForceSampler", "PartialFixedSampler")
+
+
+def quiet_study(sampler: Any, name: str, pruner: Any = None, storage: Any = None) -> optuna.Study:
+    with quiet_optuna():
+        return optuna.create_study(sampler=sampler, pruner=pruner, study_name=name, storage=storage)
 
 
 class OptunaSearcher(LibrarySearcher):
@@ -21,10 +26,7 @@ class OptunaSearcher(LibrarySearcher):
 
     def _start(self, history: History, seed: int) -> None:
         self._distributions: dict[str, Any] = dict.fromkeys(self.space, _UNIT)
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(sampler=self._sampler(seed), study_name="stepwise")
-        optuna.logging.set_verbosity(verbosity)
+        self._study = quiet_study(self._sampler(seed), "stepwise")
         self._study.add_trials(
             optuna.trial.create_trial(
                 params=dict(zip(self.space, point)), distributions=self._distributions, value=loss

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+from contextlib import nullcontext
 from typing import Any
 
 from ray import tune
 from ray.tune.search import SEARCH_ALG_IMPORT
 
 from fs_stepwise.errors import StepwiseError, choose
-from fs_stepwise.searchers.base import History, LibrarySearcher, Point
+from fs_stepwise.searchers.base import History, LibrarySearcher, Point, quiet_optuna
 
 # Each library's name for its seed.
 _SEED_ARGUMENTS = ("seed", "random_state_seed", "random_state")
@@ -40,12 +41,14 @@ class RaySearcher(LibrarySearcher):
             if "skip_duplicate" in accepted:  # or some calls of `suggest` return nothing
                 options["skip_duplicate"] = False
             self._searcher = kind(
-                space={axis: tune.uniform(0.0, 1.0) for axis in self._axes},
                 metric="loss",
                 mode="min",
                 points_to_evaluate=[dict(zip(self._axes, point)) for point, _ in history] or None,
                 **options,
             )
+            with quiet_optuna() if name == "optuna" else nullcontext():
+                cube = {axis: tune.uniform(0.0, 1.0) for axis in self._axes}
+                self._searcher.set_search_properties("loss", "min", cube)
         except (ImportError, AssertionError) as error:
             hint = f"pip install '{_LIBRARIES[name]}'"
             raise StepwiseError(f"Ray Tune's {name} searcher needs: {hint}") from error

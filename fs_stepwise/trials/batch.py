@@ -17,7 +17,7 @@ from fs_stepwise.embedded import make_engine, make_plan
 from fs_stepwise.engine.backend import Engine
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.federation.jobs import Create, Drop, Evaluate, Job, Merge, Train
-from fs_stepwise.keys import random_key, sample_clients
+from fs_stepwise.keys import participants, random_key, sample_clients
 from fs_stepwise.runs.checkpoint import Checkpoint
 from fs_stepwise.runs.plan import check_space
 from fs_stepwise.space import Choices, Space
@@ -83,6 +83,8 @@ class Trials:
             trains = []
             for run in runs:
                 clients, key = draws[self._seeds[run]]
+                share = self._settings[run].participation
+                clients = participants(clients, share, self._seeds[run], self.round)
                 trains.append(
                     Train(next(self._numbers), self._models[run], clients, self._settings[run], key)
                 )

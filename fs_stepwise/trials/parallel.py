@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import TypeVar
 
@@ -19,29 +19,29 @@ def parallel_map(
     items: Sequence[Item],
     workers: int = 0,
     ray_address: str = "",
-) -> list[Result]:
-    """Return the results in order. `workers` is 0 for one process a core.
+) -> Iterator[Result]:
+    """Yield the results in order, as they come. `workers` is 0 for one process a core.
 
     On Ray, a piece whose worker or node dies is run again elsewhere.
     """
     if ray_address:
-        return _on_ray(function, items, ray_address)
+        yield from _on_ray(function, items, ray_address)
+        return
     joblib = require("joblib", "joblib")
     workers = min(workers or joblib.cpu_count(), len(items))
     try:
-        results: list[Result] = joblib.Parallel(max(1, workers))(
+        yield from joblib.Parallel(max(1, workers), return_as="generator", batch_size=1)(
             map(joblib.delayed(function), items)
         )
     except BrokenExecutor as error:
         raise StepwiseError(
             "a worker process died, perhaps for lack of memory; use fewer workers"
         ) from error
-    return results
 
 
 def _on_ray(
     function: Callable[[Item], Result], items: Sequence[Item], address: str
-) -> list[Result]:
+) -> Iterator[Result]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray = require("ray", "ray[tune]")
     ours = not ray.is_initialized()
@@ -50,7 +50,7 @@ def _on_ray(
             ray.init(address=address, logging_level="WARNING")
         shared = ray.put(function)  # it may hold the data, which is then sent to each node once
         call = ray.remote(num_cpus=1, max_retries=RAY_RETRIES)(lambda work, item: work(item))
-        results: list[Result] = ray.get([call.remote(shared, item) for item in items])
+        yield from map(ray.get, [call.remote(shared, item) for item in items])
     except (
         ConnectionError,
         ray.exceptions.WorkerCrashedError,
@@ -60,4 +60,3 @@ def _on_ray(
     finally:
         if ours:
             ray.shutdown()
-    return results

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ from fs_stepwise.errors import StepwiseError
 from fs_stepwise.files import write_text
 from fs_stepwise.runs.plan import search_space
 from fs_stepwise.searchers import make_searcher
-from fs_stepwise.trials.batch import Trials
+from fs_stepwise.trials.batch import Scores, Trials
 from fs_stepwise.trials.parallel import parallel_map
 
 # A shard holds at most this many runs, and this many weights. Neither depends on the number of
@@ -28,6 +29,7 @@ from fs_stepwise.trials.parallel import parallel_map
 SHARD_RUNS = 64
 SHARD_WEIGHTS = 1 << 19
 MAX_RUNS = 1_000_000
+Run = TypeVar("Run")
 Shard = Sequence[tuple[int, Mapping[str, float], int]]
 
 
@@ -47,15 +49,14 @@ def sweep(
     for values in settings:
         checker.change([values])
     runs = [(trial, values, seed) for seed in seeds for trial, values in enumerate(settings)]
-    size = max(1, min(SHARD_RUNS, SHARD_WEIGHTS // engine.layout.size))
-    shards = [runs[first : first + size] for first in range(0, len(runs), size)]
+    shards = shards_of(runs, engine)
     task = (
         engine.task
         if len(shards) == 1 or workers == 1
         else dataclasses.replace(engine.task, threads=1)
     )
     curves = pd.concat(
-        parallel_map(partial(_run_shard, config, task), shards, workers, ray_address)
+        parallel_map(partial(_frame, config, task), shards, workers, ray_address)
     )
     return curves.sort_values(["trial", "seed", "round"], ignore_index=True)
 
@@ -87,16 +88,27 @@ def _check_size(settings: int, seeds: int) -> None:
         )
 
 
-def _run_shard(config: CfgNode, task: Task, shard: Shard) -> pd.DataFrame:
-    numbers, settings, seeds = zip(*shard)
-    trials = Trials(config, settings, seeds, Engine(task))
+def shards_of(runs: list[Run], engine: Engine) -> list[list[Run]]:
+    size = max(1, min(SHARD_RUNS, SHARD_WEIGHTS // engine.layout.size))
+    return [runs[first : first + size] for first in range(0, len(runs), size)]
+
+
+def train_shard(config: CfgNode, engine: Engine, shard: Shard) -> tuple[list[int], list[Scores]]:
+    """Return the rounds at which the shard's runs were evaluated, and their scores."""
+    _, settings, seeds = zip(*shard)
+    trials = Trials(config, settings, seeds, engine)
     rounds, scores = [], []
     while trials.round < config.federate.total_round_num:
         trials.step()
         if trials.round % config.eval.freq == 0 or trials.round == config.federate.total_round_num:
             rounds.append(trials.round)
             scores.append(trials.evaluate())
+    return rounds, scores
+
+
+def _frame(config: CfgNode, task: Task, shard: Shard) -> pd.DataFrame:
+    rounds, scores = train_shard(config, Engine(task), shard)
     runs = pd.DataFrame([{"trial": n, "seed": seed, **values} for n, values, seed in shard])
-    curves = runs.iloc[np.tile(np.arange(len(numbers)), len(rounds))]
+    curves = runs.iloc[np.tile(np.arange(len(shard)), len(rounds))]
     columns = {name: np.concatenate([entry[name] for entry in scores]) for name in scores[0]}
-    return curves.assign(round=np.repeat(rounds, len(numbers)), **columns)
+    return curves.assign(round=np.repeat(rounds, len(shard)), **columns)

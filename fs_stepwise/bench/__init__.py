@@ -1,0 +1,1 @@
+"""FedHPO-B: its tasks, its three modes, and leaderboards."""

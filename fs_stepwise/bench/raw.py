@@ -1,0 +1,146 @@
+"""The harness for raw mode. It steps several runs together, and scores every model they make."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from fs_stepwise.bench.cost import round_seconds
+from fs_stepwise.bench.engines import Engines
+from fs_stepwise.bench.score import Line, Record
+from fs_stepwise.errors import StepwiseError, described
+from fs_stepwise.federation.coordinator import Coordinator
+from fs_stepwise.federation.groups import Grouping
+from fs_stepwise.federation.jobs import Create, Drop, Evaluate, Job, Merge, Report, Train
+from fs_stepwise.federation.ledger import Ledger
+from fs_stepwise.federation.turn import Policy
+from fs_stepwise.setting import Shape, shape_of
+from fs_stepwise.weights import Store
+
+_SPLITS = ("val", "test")
+
+
+class RawRun:
+    """Stands between a coordinator and the engines. Each model is measured once, on all clients,
+    and whatever the policy asks about it is answered from that."""
+
+    def __init__(self, engines: Engines, policy: Policy, seed: int, budget: int) -> None:
+        self._engines, task = engines, engines.task
+        self._population = engines[shape_of(task.raw_space().middle())].population
+        self._everyone = tuple(range(len(self._population.train)))
+        self._ledger = Ledger(budget, len(self._everyone), horizon=task.rungs[-1], free_feedback=True)
+        grouping = Grouping(self._population, len(self._everyone), seed)
+        self.coordinator = Coordinator(policy, grouping, self._ledger, eval_freq=budget + 1)
+        self.record = Record(task.rungs)
+        self.stores: dict[Shape, Store] = {}
+        self._shapes: dict[int, Shape] = {}
+        self._lines: dict[int, Line] = {}
+        self._measured: dict[int, Report] = {}
+        self._merged: set[int] = set()
+        self._jobs: list[Job] = []
+        self._seconds = 0.0
+        with self._failing():
+            self.coordinator.start()
+
+    @property
+    def done(self) -> bool:
+        return bool(self.record.error) or self.coordinator.done
+
+    def take(self) -> dict[Shape, list[Job]]:
+        """Return the jobs for each shape's engine."""
+        routed: dict[Shape, list[Job]] = defaultdict(list)
+        self._jobs = self.coordinator.take()
+        with self._failing():
+            for job in self._jobs:
+                self._route(job, routed)
+        for shape in routed.keys() - self.stores.keys():
+            self.stores[shape] = self._engines[shape].new_store()
+        return {} if self.record.error else routed
+
+    def deliver(self, reports: Sequence[Report]) -> None:
+        if self.record.error:
+            return
+        answers = {report.job: report for report in reports}
+        for job in self._jobs:
+            if isinstance(job, (Create, Merge)):
+                self._measured[job.id] = answers[job.id]
+            if isinstance(job, Merge):
+                line = self._lines[job.id] = self._lines[job.model].then(*self._means(answers[job.id]))
+                self.record.saw(line)
+        epochs = self._ledger.samples / sum(self._population.train)
+        self.record.spent(self._ledger.rounds, self._seconds, epochs)
+        self._seconds += self._duration([job for job in self._jobs if isinstance(job, Train)])
+        with self._failing():
+            for job in self._jobs:
+                if isinstance(job, (Train, Evaluate)):
+                    self.coordinator.report(self._answer(job, answers), 0.0)
+        self.coordinator.take_events()
+        self.record.planned = self.coordinator.policy.plans
+
+    def _route(self, job: Job, routed: dict[Shape, list[Job]]) -> None:
+        if isinstance(job, Drop):
+            for shape in {self._shapes[number] for number in job.ids if number in self._shapes}:
+                routed[shape].append(job)
+        elif not isinstance(job, Evaluate):
+            shape = job.shape if isinstance(job, Create) else self._shapes[job.model]
+            self._shapes[job.id] = shape
+            if isinstance(job, Train):
+                routed[shape].append(job._replace(before=False))
+                return
+            routed[shape] += job, Evaluate(job.id, job.id, self._everyone, _SPLITS)
+            self._lines[job.id] = Line()
+            if isinstance(job, Merge):
+                self._check(job)
+
+    def _check(self, job: Merge) -> None:
+        parent = self._lines[job.model]
+        if parent.rounds >= self._ledger.horizon:
+            raise StepwiseError(f"a model's ancestry is longer than {self._ledger.horizon} rounds")
+        if not job.updates or self._merged.intersection(job.updates):
+            raise StepwiseError("an update was merged twice, which would earn a free evaluation")
+        self._merged.update(job.updates)
+        self._lines[job.id] = parent._replace(rounds=parent.rounds + 1)
+
+    def _answer(self, job: Train | Evaluate, answers: dict[int, Report]) -> Report:
+        known = self._measured[job.model].losses
+        if isinstance(job, Evaluate):
+            rows = [known[_SPLITS.index(split)] for split in job.splits]
+            return Report(job.id, job.clients, [[row[c] for c in job.clients] for row in rows])
+        before = [[known[0][client] for client in job.clients]] if job.before else []
+        return answers[job.id]._replace(losses=[*before, *answers[job.id].losses])
+
+    def _means(self, report: Report) -> Iterator[float]:
+        for row, counts in zip(report.losses, (self._population.val, self._population.test)):
+            yield math.fsum(loss * n for loss, n in zip(row, counts) if n) / sum(counts)
+
+    def _duration(self, jobs: Sequence[Train]) -> float:
+        """Clients work side by side, and each does its own jobs one after another."""
+        load = Counter[str]()
+        for job in jobs:
+            weights = self._engines.task.parameters(dict(self._shapes[job.model]))
+            epochs = sum(setting.steps for setting in (job.setting, *job.probes))
+            load.update(weights=weights * len(job.clients), epochs=epochs * len(job.clients))
+        clients = len({client for job in jobs for client in job.clients})
+        return clients and round_seconds(clients, load["weights"] / clients, load["epochs"] / clients)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # it may be anyone's optimiser
+            self.record.error = described(error)
+
+
+def train_together(engines: Engines, runs: Sequence[RawRun]) -> None:
+    while going := [run for run in runs if not run.done]:
+        taken = [run.take() for run in going]
+        reports: list[list[Report]] = [[] for _ in going]
+        for shape in sorted({shape for routed in taken for shape in routed}):
+            users = [index for index, routed in enumerate(taken) if shape in routed]
+            batch = [(going[index].stores[shape], taken[index][shape]) for index in users]
+            for index, own in zip(users, engines[shape].run_many(batch)):
+                reports[index] += own
+        for run, own in zip(going, reports):
+            run.deliver(own)

@@ -1,0 +1,16 @@
+"""The optional libraries, by the extra that brings them. `setup.py` reads this file too."""
+
+EXTRAS = {
+    # The libraries that FederatedScope imports. FederatedScope itself is on no registry.
+    "fs": ["fvcore", "grpcio>=1.45", "iopath", "protobuf>=3.19.4", "pympler"],
+    "graph": ["torch_geometric>=2.3"],
+    "text": ["transformers>=4.30"],
+    "smac": ["smac>=2.3"],
+    "dehb": ["dehb==0.1.1"],  # 0.1.2 would move numpy back to 1.26
+    "tensorboard": ["tensorboard"],
+    "flower": ["flwr>=1.10"],
+    "test": ["hypothesis", "pytest"],
+    "lint": ["import-linter", "mypy", "ruff", "types-PyYAML", "types-tqdm"],
+    "peers": ["pfl"],
+}
+EXTRAS["bench"] = [name for extra in ("graph", "text", "smac", "dehb") for name in EXTRAS[extra]]

@@ -1,0 +1,1 @@
+from fs_stepwise.optimisers.halving import halving as thaw

@@ -1,0 +1,47 @@
+"""Rivals that move only the learning rate: cosine decay, and a hypergradient rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fs_stepwise.federation.turn import Handle, Outcome, Request, Turn
+from fs_stepwise.policies.scripted import Course
+from fs_stepwise.setting import Setting
+
+# The rate is multiplied by exp(GAIN x cosine of consecutive updates).
+GAIN = 0.1
+# It stays within this factor of its first value, as in FedHyper.
+BOUND = 10.0
+
+
+class Cosine(Course):
+    def requests(self, turn: Turn, before: bool) -> list[Request]:
+        factor = (1 + math.cos(math.pi * min(1, self.model.step / self.length))) / 2
+        return [turn.train(self.model, _scaled(self.base.tuned(self.values), factor), before=before)]
+
+
+class Hypergradient(Course):
+    """FedHyper's server-side rule for the local rate (arXiv 2310.03156).
+
+    It adds the inner product of consecutive updates to the rate. That has the scale of the model
+    and not of the rate, so here the product is normalised and applied as a factor.
+    """
+
+    _factor = 1.0
+    _previous: Handle | None = None
+
+    def requests(self, turn: Turn, before: bool) -> list[Request]:
+        setting = _scaled(self.base.tuned(self.values), self._factor)
+        against = self._previous.id if self._previous else 0
+        return [turn.train(self.model, setting, before=before, against=against)]
+
+    def advance(self, turn: Turn, outcomes: Sequence[Outcome]) -> None:
+        super().advance(turn, outcomes)
+        self._previous = outcomes[0].update
+        factor = self._factor * math.exp(GAIN * outcomes[0].alignment)
+        self._factor = min(BOUND, max(1 / BOUND, factor))
+
+
+def _scaled(setting: Setting, factor: float) -> Setting:
+    return setting._replace(lr=setting.lr * factor)
