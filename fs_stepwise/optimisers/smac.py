@@ -16,6 +16,7 @@ from fs_stepwise.optimisers.encoding import decode, encode
 from fs_stepwise.space import Choices
 
 smac = require_extra("smac", "smac")
+_forests = require_extra("smac.model.random_forest", "smac")
 logging.getLogger("smac").setLevel(logging.ERROR)
 # SMAC would size its first design by the number of trials, and refit a forest every 8 of them.
 # A budget of 10 runs needs its model sooner.
@@ -33,7 +34,7 @@ def bo_gp(problem: Problem) -> Search:
 
 def bo_rf(problem: Problem) -> Search:
     def forest(scenario: Any) -> Any:
-        return smac.model.RandomForest(scenario.configspace, seed=scenario.seed, **_FOREST)
+        return _forests.RandomForest(scenario.configspace, seed=scenario.seed, **_FOREST)
 
     return _search(problem, smac.HyperparameterOptimizationFacade, forest)
 
