@@ -111,6 +111,13 @@ class Space(dict[str, Dimension]):
     def to_unit(self, values: Mapping[str, float]) -> list[float]:
         return [dimension.to_unit(values[key]) for key, dimension in self.items()]
 
+    def scaled(self, values: Values, key: str, factor: float) -> Values:
+        """Multiply one value, if the space has it, as nearly as its dimension allows."""
+        if key not in self.varying:
+            return values
+        wanted = max(values[key] * factor, self[key].lower)
+        return {**values, key: self[key].from_unit(self[key].to_unit(wanted))}
+
     def middle(self) -> Values:
         return self.from_unit([0.5] * len(self))
 

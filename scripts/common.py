@@ -18,6 +18,11 @@ OPENML = {
     "car": "146821_car",
     "segment": "146822_segment",
 }
+# The tasks on which the policies were developed, with digits and FEMNIST. The rest are held out.
+DEVELOPMENT = [
+    *(f"{model}/{number}@openml" for model in ("lr", "mlp") for number in (31, 53, 146821)),
+    "gcn/cora",
+]
 # The small set-up for image experiments on a few CPU cores.
 SMALL = {"model.hidden": 128, "stepwise.space": "paper_small", "use_gpu": False}
 

@@ -16,7 +16,7 @@ from fs_stepwise.federation.groups import Grouping
 from fs_stepwise.federation.jobs import Create, Drop, Evaluate, Job, Merge, Report, Train
 from fs_stepwise.federation.ledger import Ledger
 from fs_stepwise.federation.turn import Policy
-from fs_stepwise.setting import Shape, shape_of
+from fs_stepwise.setting import SHAPE, Setting, Shape, shape_of
 from fs_stepwise.weights import Store
 
 _SPLITS = ("val", "test")
@@ -28,7 +28,8 @@ class RawRun:
 
     def __init__(self, engines: Engines, policy: Policy, seed: int, budget: int) -> None:
         self._engines, task = engines, engines.task
-        self._population = engines[shape_of(task.raw_space().middle())].population
+        self._space, self._allowed = task.raw_space(), set[Setting]()
+        self._population = engines[shape_of(self._space.middle())].population
         self._everyone = tuple(range(len(self._population.train)))
         self._ledger = Ledger(budget, len(self._everyone), horizon=task.rungs[-1], free_feedback=True)
         grouping = Grouping(self._population, len(self._everyone), seed)
@@ -87,12 +88,21 @@ class RawRun:
             shape = job.shape if isinstance(job, Create) else self._shapes[job.model]
             self._shapes[job.id] = shape
             if isinstance(job, Train):
+                self._check_settings(job)
                 routed[shape].append(job._replace(before=False))
                 return
             routed[shape] += job, Evaluate(job.id, job.id, self._everyone, _SPLITS)
             self._lines[job.id] = Line()
             if isinstance(job, Merge):
                 self._check(job)
+
+    def _check_settings(self, job: Train) -> None:
+        for setting in (job.setting, *job.probes):
+            if setting not in self._allowed:
+                values = {key: setting.value(key) for key in self._space if key not in SHAPE}
+                if any(value not in self._space[key] for key, value in values.items()):
+                    raise StepwiseError(f"{values} is not a point of the search space")
+                self._allowed.add(setting)
 
     def _check(self, job: Merge) -> None:
         parent = self._lines[job.model]

@@ -22,7 +22,7 @@ DISCOUNT = 0.0
 class ExponentiatedGradient:
     """The distribution over arms, with the paper's aggressive step size."""
 
-    def __init__(self, arms: int, discount: float = DISCOUNT) -> None:
+    def __init__(self, arms: int, discount: float) -> None:
         self.chances = np.full(arms, 1 / arms)
         self._logits = np.zeros(arms)
         self._discount = discount
@@ -64,7 +64,7 @@ class FedEx(PerClient):
         self._random = random.Random(self.key)
         others = (nearby(self.space, self.values, self.radius, self._random) for _ in range(ARMS - 1))
         self._arms = [self.values, *others]
-        self._distribution = ExponentiatedGradient(ARMS)
+        self._distribution = ExponentiatedGradient(ARMS, DISCOUNT)
 
     def values_for(self, clients: Sequence[int]) -> list[Values]:
         chances = self._distribution.chances.tolist()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fs_stepwise.federation.turn import Handle, Outcome, Request, Turn
 from fs_stepwise.policies.scripted import Course
-from fs_stepwise.setting import Setting
+from fs_stepwise.setting import LR, Setting
 
 # The rate is multiplied by exp(GAIN x cosine of consecutive updates).
 GAIN = 0.1
@@ -18,7 +18,7 @@ BOUND = 10.0
 class Cosine(Course):
     def requests(self, turn: Turn, before: bool) -> list[Request]:
         factor = (1 + math.cos(math.pi * min(1, self.model.step / self.length))) / 2
-        return [turn.train(self.model, _scaled(self.base.tuned(self.values), factor), before=before)]
+        return [turn.train(self.model, _scaled(self, factor), before=before)]
 
 
 class Hypergradient(Course):
@@ -32,7 +32,7 @@ class Hypergradient(Course):
     _previous: Handle | None = None
 
     def requests(self, turn: Turn, before: bool) -> list[Request]:
-        setting = _scaled(self.base.tuned(self.values), self._factor)
+        setting = _scaled(self, self._factor)
         against = self._previous.id if self._previous else 0
         return [turn.train(self.model, setting, before=before, against=against)]
 
@@ -43,5 +43,9 @@ class Hypergradient(Course):
         self._factor = min(BOUND, max(1 / BOUND, factor))
 
 
-def _scaled(setting: Setting, factor: float) -> Setting:
+def _scaled(course: Course, factor: float) -> Setting:
+    """The rate stays within the search space's range, if that has one."""
+    if LR in course.space.varying:
+        return course.base.tuned(course.space.scaled(course.values, LR, factor))
+    setting = course.base.tuned(course.values)
     return setting._replace(lr=setting.lr * factor)

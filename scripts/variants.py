@@ -1,0 +1,72 @@
+"""Variants of policies on the development tasks, each ranked among the raw leaderboard's others.
+
+    python scripts/variants.py --data-root DIR rivals      # chooses the rivals' own settings
+    python scripts/variants.py --data-root DIR ablation    # `auto` without each of its parts
+"""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+from common import DEVELOPMENT, ROOT, Results, parser, print_table, spread
+
+from fs_stepwise.bench.board import read_runs
+from fs_stepwise.bench.contest import Contest, Rules, run_contest
+from fs_stepwise.bench.entrants import Entrant
+
+SEEDS = (1, 2, 3, 4, 5)
+KEY = ["task", "seed", "budget"]
+RIVALS = [
+    *(("cosine", {"optimisers.halving.WINNER_SHARE": share}) for share in (0.35, 0.5, 0.65)),
+    *(("cosine", {"optimisers.halving.FIRST_RUNG": rung}) for rung in (1, 2)),
+    *(("hypergradient", {"policies.rates.GAIN": gain}) for gain in (0.03, 0.1, 0.3)),
+    *(("fedex_halving", {"policies.fedex.DISCOUNT": discount}) for discount in (0.0, 0.9)),
+    *(("fedpop", {"policies.fedpop.FEWEST_RUNS": runs}) for runs in (2, 4, 8)),
+]
+ABLATION = []
+
+
+def run_variant(root, name, changes, tasks, budgets, mode="raw"):
+    with contextlib.ExitStack() as patches:
+        for constant, value in changes.items():
+            patches.enter_context(mock.patch(f"fs_stepwise.{constant}", value))
+        rules = Rules(mode, data_root=str(root))
+        contests = [Contest(task, Entrant(name), SEEDS, budgets) for task in tasks]
+        rows = [row for contest in contests for row in run_contest(rules, contest)]
+    columns = (*KEY, "val_loss", "test_loss", "local_epochs", "error")
+    return {column: [row[column] for row in rows] for column in columns}
+
+
+def among_others(own, others):
+    """Add the ranks that the runs would have on a board with the others."""
+    pairs = own.merge(others, on=KEY, suffixes=("", "_other"))
+    for split in ("val", "test"):
+        ours, theirs = (pairs[f"{split}_loss{end}"].fillna(np.inf) for end in ("", "_other"))
+        tied = np.isclose(ours, theirs, rtol=1e-6, atol=0)
+        pairs[split] = np.where(tied, 0.5, theirs < ours)
+    return own.merge(1 + pairs.groupby(KEY)[["val", "test"]].sum(), on=KEY)
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("part", choices=("rivals", "ablation"))
+    arguments = arguments.parse_args()
+    results, board = Results(arguments.results, "variants"), read_runs(ROOT / "leaderboard/raw")
+    variants, budgets = (RIVALS, ("R", "3R")) if arguments.part == "rivals" else (ABLATION, ("R", "3R"))
+    rows = []
+    for name, changes in variants:
+        label = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in changes.items())
+        measure = partial(run_variant, arguments.data_root, name, changes, DEVELOPMENT, budgets)
+        stored = results.get(measure, policy=name, variant=label)
+        runs = among_others(pd.DataFrame(stored), board[board.optimizer != name])
+        by_seed = runs.groupby(["budget", "seed"])[["val", "test"]].mean()
+        cells = [spread(by_seed.loc[b][split]) for split in ("val", "test") for b in budgets]
+        rows.append([f"`{name}`", label, *cells])
+    ranks = [f"{split} rank, {b}" for split in ("Validation", "Test") for b in budgets]
+    print_table(["Policy", "Variant", *ranks], rows)
+
+
+if __name__ == "__main__":
+    main()
