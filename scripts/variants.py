@@ -19,11 +19,15 @@ from fs_stepwise.bench.entrants import Entrant
 SEEDS = (1, 2, 3, 4, 5)
 KEY = ["task", "seed", "budget"]
 RIVALS = [
-    *(("cosine", {"optimisers.halving.WINNER_SHARE": share}) for share in (0.35, 0.5, 0.65)),
-    *(("cosine", {"optimisers.halving.FIRST_RUNG": rung}) for rung in (1, 2)),
-    *(("hypergradient", {"policies.rates.GAIN": gain}) for gain in (0.03, 0.1, 0.3)),
-    *(("fedex_halving", {"policies.fedex.DISCOUNT": discount}) for discount in (0.0, 0.9)),
-    *(("fedpop", {"policies.fedpop.FEWEST_RUNS": runs}) for runs in (2, 4, 8)),
+    (name, {constant: value})
+    for name, constant, values in (
+        ("cosine", "optimisers.halving.FIRST_RUNG", (1, 2)),
+        ("cosine", "optimisers.halving.WINNER_SHARE", (0.35, 0.5, 0.65)),
+        ("hypergradient", "policies.rates.GAIN", (0.03, 0.1, 0.3, 1.0)),
+        ("fedex_halving", "policies.fedex.DISCOUNT", (0.0, 0.9)),
+        ("fedpop", "policies.fedpop.FEWEST_RUNS", (2, 4, 8)),
+    )
+    for value in values
 ]
 ABLATION = []
 

@@ -59,6 +59,10 @@ class Table:
                 raise StepwiseError(f"{name} is {value!r}, but the table has {axes[name]}")
         raise StepwiseError(f"the table has no row for {given} at {RATE} {rate} and seed {seed}")
 
+    def part(self, rows: Any) -> Table:
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Table(columns, self.at(rows), self.about)
+
     def at(self, row: int) -> Curves:
         return {name: curve[row] for name, curve in self.curves.items()}
 

@@ -16,7 +16,7 @@ ARMS = 27
 # The paper's neighbourhood, as a share of each range, when halving picks its centre.
 RADIUS = 0.1
 # Each round, older losses count for this much less in the baseline.
-DISCOUNT = 0.0
+DISCOUNT = 0.9
 
 
 class ExponentiatedGradient:

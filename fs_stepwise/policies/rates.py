@@ -10,7 +10,7 @@ from fs_stepwise.policies.scripted import Course
 from fs_stepwise.setting import LR, Setting
 
 # The rate is multiplied by exp(GAIN x cosine of consecutive updates).
-GAIN = 0.1
+GAIN = 0.3
 # It stays within this factor of its first value, as in FedHyper.
 BOUND = 10.0
 

@@ -2,55 +2,34 @@
 
 from __future__ import annotations
 
-import io
-from typing import Any
-
-import matplotlib
 from matplotlib.figure import Figure
 
+from fs_stepwise.report.drawing import KEPT, PROBED, TRIED, TROUBLE, as_svg, grid
 from fs_stepwise.report.history import History
 from fs_stepwise.setting import FIELDS
-
-KEPT, TRIED, PROBED, TROUBLE = "#1f6feb", "#e08a00", "#b6bcc4", "#cf222e"
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "fs_stepwise",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-}
 
 
 def figures(history: History, total: float) -> dict[str, str]:
     """Return the figures by title."""
-    with matplotlib.rc_context(_STYLE):
-        drawn = {
-            "Loss and accuracy": _curves(history),
-            "Hyperparameters": _settings(history),
-            "Groups over time": _timeline(history),
-            "Clients and budget": _totals(history, total),
-        }
-        return {title: _svg(figure) for title, figure in drawn.items() if figure}
-
-
-def _grid(rows: int, columns: int, height: float) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(9, rows * height + 0.5))
-    margin = 0.5 / (rows * height + 0.5)
-    figure.subplots_adjust(0.09, margin, 0.98, 1 - margin / 2, wspace=0.3, hspace=0.25)
-    return figure, figure.subplots(rows, columns, squeeze=False)
+    return {
+        "Loss and accuracy": _curves(history),
+        "Hyperparameters": _settings(history),
+        "Groups over time": _timeline(history),
+        "Clients and budget": _totals(history, total),
+    }
 
 
 def _time_label(history: History) -> str:
     return "simulated seconds" if history.header["simulated"] else "seconds"
 
 
+@as_svg
 def _curves(history: History) -> Figure:
     entries = history.evaluations
     measures = {"loss": "loss"}
     if any(entry.get("val_acc") is not None for entry in entries):
         measures["acc"] = "accuracy"
-    figure, axes = _grid(len(measures), 2, 2.2)
+    figure, axes = grid(len(measures), 2, 2.2)
     for row, (measure, label) in zip(axes, measures.items()):
         for plot, key in zip(row, ("rounds", "seconds")):
             for split, colour in (("val", KEPT), ("test", TRIED), ("train", PROBED)):
@@ -74,11 +53,12 @@ def _curves(history: History) -> Figure:
     return figure
 
 
+@as_svg
 def _settings(history: History) -> Figure | None:
     space = history.header["identity"]["stepwise.space"]
     if not space or not history.rounds:
         return None
-    figure, axes = _grid(len(space), 1, 1.3)
+    figure, axes = grid(len(space), 1, 1.3)
     layers = (
         ("probed", PROBED, [(r.rounds, probe) for r in history.rounds for probe in r.probes]),
         ("trained, not kept", TRIED, [(r.rounds, r.setting) for r in history.rounds if not r.kept]),
@@ -106,11 +86,12 @@ def _settings(history: History) -> Figure | None:
     return figure
 
 
+@as_svg
 def _timeline(history: History) -> Figure | None:
     """A line for each job, at the height of its size, from when it was sent to its last answer."""
     if not history.rounds:
         return None
-    figure, ((plot,),) = _grid(1, 1, 2.2)
+    figure, ((plot,),) = grid(1, 1, 2.2)
     for label, colour, late in (
         ("complete", KEPT, False),
         ("with a client missing", TROUBLE, True),
@@ -127,8 +108,9 @@ def _timeline(history: History) -> Figure | None:
     return figure
 
 
+@as_svg
 def _totals(history: History, total: float) -> Figure:
-    figure, ((clients, budget),) = _grid(1, 2, 1.8)
+    figure, ((clients, budget),) = grid(1, 2, 1.8)
     figure.subplots_adjust(wspace=0.6)
     clients.hist(history.client_losses, bins=20, color=KEPT)
     clients.set(xlabel="final model's validation loss", ylabel="clients")
@@ -137,11 +119,3 @@ def _totals(history: History, total: float) -> Figure:
     budget.set_xlabel("rounds")
     budget.invert_yaxis()
     return figure
-
-
-def _svg(figure: Figure) -> str:
-    text = io.StringIO()
-    figure.savefig(
-        text, format="svg", dpi=150, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-    )
-    return text.getvalue()[text.getvalue().index("<svg") :]
