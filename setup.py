@@ -15,7 +15,10 @@ setup(
     python_requires=">=3.9",
     packages=[*find_packages(include=["fs_stepwise*"]), "fs_stepwise.presets"],
     package_dir={"fs_stepwise": "fs_stepwise", "fs_stepwise.presets": "yaml"},
-    package_data={"fs_stepwise": ["py.typed", "spaces/*.yaml", "bench/tables/*"], "fs_stepwise.presets": ["*.yaml"]},
+    package_data={
+        "fs_stepwise": ["py.typed", "spaces/*.yaml", "bench/tables/*"],
+        "fs_stepwise.presets": ["*.yaml", "hpo/*.yaml"],
+    },
     entry_points={"console_scripts": ["fs-stepwise = fs_stepwise.cli:main"]},
     # The lower bounds admit FederatedScope's pins, so that installing beside it moves none.
     install_requires=[

@@ -67,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_workers(command: argparse.ArgumentParser) -> None:
     command.add_argument("--workers", type=int, default=0, help="processes (default: one a core)")
-    command.add_argument("--ray", default="", metavar="ADDRESS", help="use this Ray cluster instead")
+    command.add_argument(
+        "--ray", default="", metavar="ADDRESS", help="use this Ray cluster instead"
+    )
 
 
 def _add_tasks(command: argparse.ArgumentParser) -> None:
@@ -88,7 +90,9 @@ def _add_training(command: argparse.ArgumentParser) -> None:
     _add_workers(command)
 
 
-def _add_choice(command: argparse.ArgumentParser, flag: str, known: Sequence[str], text: str) -> None:
+def _add_choice(
+    command: argparse.ArgumentParser, flag: str, known: Sequence[str], text: str
+) -> None:
     command.add_argument(
         flag, type=str.lower, choices=known, default=known[0], help=f"{text} (default {known[0]})"
     )
@@ -113,7 +117,9 @@ def _add_table(table: argparse.ArgumentParser) -> None:
 
 def _add_leaderboard(board: argparse.ArgumentParser) -> None:
     board.set_defaults(command=_leaderboard)
-    board.add_argument("--out", type=Path, required=True, help="a new leaderboard, or one to add to")
+    board.add_argument(
+        "--out", type=Path, required=True, help="a new leaderboard, or one to add to"
+    )
     _add_choice(board, "--mode", ("tabular", "surrogate", "raw"), "look up, predict or train")
     _add_tasks(board)
     board.add_argument(
@@ -181,7 +187,9 @@ def _build(arguments: argparse.Namespace) -> None:
 
     for name in names:
         task = find_task(name, arguments.profile, arguments.algorithm)
-        print(build_table(task, arguments.data_root, arguments.out, arguments.workers, arguments.ray))
+        print(
+            build_table(task, arguments.data_root, arguments.out, arguments.workers, arguments.ray)
+        )
 
 
 def _import(arguments: argparse.Namespace) -> None:

@@ -18,11 +18,11 @@ OPEN_SECTIONS = ("train.optimizer.", "fedopt.optimizer.")
 _BOOKKEEPING = ("__cfg_check_funcs__", "__help_info__", "is_ready_for_run")
 
 
-def presets() -> dict[str, Path]:
+def presets(pattern: str = "*.yaml") -> dict[str, Path]:
     """Return the shipped configs by file name, from an installed package or a checkout."""
     package = Path(__file__).parent
-    files = [*package.glob("presets/*.yaml")] or package.parent.glob("yaml/*.yaml")
-    return {file.name: file for file in sorted(files)}
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "yaml"
+    return {file.relative_to(folder).as_posix(): file for file in sorted(folder.glob(pattern))}
 
 
 def load_config(file: str | Path, overrides: Sequence[Any] | Mapping[str, Any] = ()) -> CfgNode:

@@ -66,9 +66,7 @@ def make_plan(options: Options, engine: Engine) -> Plan:
     has_dropout = bool(Dropouts(engine.model).built) or engine.task.data.edges is not None
     return Plan(
         options,
-        Federation(
-            "engine", engine.population, fingerprints, size, has_dropout
-        ),
+        Federation("engine", engine.population, fingerprints, size, has_dropout),
     )
 
 

@@ -22,7 +22,7 @@ def link(checkout: Path) -> list[str]:
         if path.exists() and not _untouched(path):
             lines.append(f"kept your {path}")
         else:
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, f"{_STAMP}{digest(text)}\n{text}")
             lines.append(f"wrote {path}")
     return lines
@@ -36,9 +36,9 @@ def unlink(checkout: Path) -> list[str]:
             lines.append(f"removed {path}")
         else:
             lines.append(f"kept your {path}")
-    folder = checkout / "yaml"
-    if lines and folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
+    for folder in (checkout / "yaml" / "hpo", checkout / "yaml"):
+        if lines and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
     return lines or [f"nothing to remove in {checkout}"]
 
 
@@ -46,7 +46,8 @@ def _files(checkout: Path) -> dict[Path, str]:
     if not (checkout / HOOK).parent.is_dir():
         raise StepwiseError(f"{checkout} is not a FederatedScope checkout: it has no {HOOK.parent}")
     configs = {
-        checkout / "yaml" / name: path.read_text("utf-8") for name, path in presets().items()
+        checkout / "yaml" / name: path.read_text("utf-8")
+        for name, path in presets("**/*.yaml").items()
     }
     return {checkout / HOOK: "import fs_stepwise.plugin.register  # noqa: F401\n", **configs}
 

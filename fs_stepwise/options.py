@@ -12,6 +12,8 @@ from fs_stepwise.files import parse_yaml
 from fs_stepwise.setting import FIELDS, checked
 
 METHOD = "stepwise"
+# Our values of `hpo.scheduler`.
+SCHEDULERS = ("optuna", "ray", METHOD)
 RIVALS = ("search", "halving", "cosine", "hypergradient", "fedex", "fedex_halving", "fedpop")
 Options = Mapping[str, Any]
 """Checked values by dotted key."""

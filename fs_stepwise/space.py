@@ -161,12 +161,15 @@ def parse_space(content: Mapping[str, Any]) -> Space:
     if not content:
         raise StepwiseError("the search space is empty")
     return Space(
-        {key: _dimension(str(key), entry) for key, entry in sorted(content.items(), key=str)}
+        {key: parse_dimension(str(key), entry) for key, entry in sorted(content.items(), key=str)}
     )
 
 
-def _dimension(key: str, entry: Any) -> Dimension:
-    check_tunable(key)
+def parse_dimension(key: str, entry: Any, stepwise: bool = True) -> Dimension:
+    """Unless it is to be tuned `stepwise`, the key may be any that takes a number."""
+    number = checked if stepwise else _any_number
+    if stepwise:
+        check_tunable(key)
     if not isinstance(entry, Mapping) or "type" not in entry:
         raise StepwiseError(f"{key} needs a type: float, int or cate")
     kind = choose(f"{key}: type", entry["type"], ("float", "int", "cate"))
@@ -180,16 +183,22 @@ def _dimension(key: str, entry: Any) -> Dimension:
         choices = entry.get("choices")
         if not isinstance(choices, (list, tuple)) or not choices:
             raise StepwiseError(f"{key} has no choices; give a list of numbers")
-        return Choices(tuple(sorted({checked(key, value) for value in choices})))
+        return Choices(tuple(sorted({number(key, value) for value in choices})))
     if "lower" not in entry or "upper" not in entry:
         raise StepwiseError(f"{key} needs both lower and upper")
-    if (kind == "int") != (key in WHOLE):
+    if stepwise and (kind == "int") != (key in WHOLE):
         raise StepwiseError(f"{key} cannot have type {kind}")
-    lower, upper = checked(key, entry["lower"]), checked(key, entry["upper"])
+    lower, upper = number(key, entry["lower"]), number(key, entry["upper"])
     log = entry.get("log", False)
     if lower >= upper:
         fault = "empty" if lower == upper else "inverted"
         raise StepwiseError(f"{key} has an {fault} range: lower {lower}, upper {upper}")
-    if not isinstance(log, bool) or (log and lower == 0):
+    if not isinstance(log, bool) or (log and lower <= 0):
         raise StepwiseError(f"{key}: log must be true or false, and true needs lower above 0")
     return Range(lower, upper, log, kind == "int")
+
+
+def _any_number(key: str, value: Any) -> Any:
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise StepwiseError(f"{key} has the bound {value!r}; it must be a finite number")
+    return value

@@ -1,7 +1,7 @@
 """Variants of policies on the development tasks, each ranked among the raw leaderboard's others.
 
-    python scripts/variants.py --data-root DIR rivals      # chooses the rivals' own settings
-    python scripts/variants.py --data-root DIR ablation    # `auto` without each of its parts
+python scripts/variants.py --data-root DIR rivals      # chooses the rivals' own settings
+python scripts/variants.py --data-root DIR ablation    # `auto` without each of its parts
 """
 
 import contextlib
@@ -58,7 +58,9 @@ def main():
     arguments.add_argument("part", choices=("rivals", "ablation"))
     arguments = arguments.parse_args()
     results, board = Results(arguments.results, "variants"), read_runs(ROOT / "leaderboard/raw")
-    variants, budgets = (RIVALS, ("R", "3R")) if arguments.part == "rivals" else (ABLATION, ("R", "3R"))
+    variants, budgets = (
+        (RIVALS, ("R", "3R")) if arguments.part == "rivals" else (ABLATION, ("R", "3R"))
+    )
     rows = []
     for name, changes in variants:
         label = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in changes.items())

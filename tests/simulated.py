@@ -6,8 +6,8 @@ from fs_stepwise.federation.clock import VirtualClock
 from fs_stepwise.federation.coordinator import Coordinator
 from fs_stepwise.federation.devices import Devices
 from fs_stepwise.federation.groups import Grouping, SpeedGroups
-from fs_stepwise.federation.ledger import Ledger
 from fs_stepwise.federation.jobs import Create, Drop, Evaluate, Merge, Population, Report, Train
+from fs_stepwise.federation.ledger import Ledger
 from fs_stepwise.policies.auto import Auto
 from fs_stepwise.policies.fixed import Fixed
 from fs_stepwise.policies.paper import Paper

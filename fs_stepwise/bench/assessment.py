@@ -41,7 +41,9 @@ def assess(table: Table) -> dict[str, float]:
         known = set(map(tuple, points[fitted].tolist()))
         surrogate = Surrogate(table.part([tuple(row) in known for row in rows]), rate)
         for index in held:
-            predicted["ours"][index] = surrogate.predict(dict(zip(settings, points[index])))[LOSS][1:]
+            predicted["ours"][index] = surrogate.predict(dict(zip(settings, points[index])))[LOSS][
+                1:
+            ]
         forest = RandomForestRegressor(**_FOREST)
         forest.fit(_with_rounds(points[fitted], table.rounds), losses[fitted].ravel())
         guesses = forest.predict(_with_rounds(points[held], table.rounds))

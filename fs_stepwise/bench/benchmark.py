@@ -50,7 +50,9 @@ class Benchmark:
             self.rates = list(self.task.full.rates)
             return
         self.task = (imported_task if tables else find_task)(task, profile, algorithm)
-        self.table: Table = find_table(Path(tables) if tables else None, self.task.name, self.task.algorithm)
+        self.table: Table = find_table(
+            Path(tables) if tables else None, self.task.name, self.task.algorithm
+        )
         for name in self.table.axes:
             choose("a column of the table", name, KEYS)
         self.space = make_space(self.table.axes, continuous=self.mode == "surrogate")
@@ -104,9 +106,7 @@ class Benchmark:
 
     def get_configuration_space(self) -> Any:
         """Return the search space as ConfigSpace's, with upstream's names."""
-        return _config_space(
-            {NAMES[key]: dimension for key, dimension in self.space.items()}
-        )
+        return _config_space({NAMES[key]: dimension for key, dimension in self.space.items()})
 
     def get_fidelity_space(self) -> Any:
         rounds = Choices(tuple(range(1, self.rounds + 1)))
@@ -116,7 +116,9 @@ class Benchmark:
     def _constants(self) -> Values:
         return {key: d.lower for key, d in self.space.items() if key not in self.space.varying}
 
-    def _curves(self, configuration: Mapping[str, Any], rounds: int, rate: float, seed: int) -> Curves:
+    def _curves(
+        self, configuration: Mapping[str, Any], rounds: int, rate: float, seed: int
+    ) -> Curves:
         if self.mode == "tabular":
             return self.table.at(self.table.row(configuration, rate, seed))
         given = {**{NAMES[key]: value for key, value in self._constants.items()}, **configuration}

@@ -47,12 +47,18 @@ def run_board(
         raise StepwiseError(f"a leaderboard needs 1 to {MAX_SEEDS:,} seeds, and a budget")
     if folder.is_dir() and not (folder / BOARD).exists() and set(folder.glob("[!.]*")):
         raise StepwiseError(f"{folder} holds other files and no leaderboard; give another --out")
-    shared = {name: value for name, value in rules._asdict().items() if name not in ("tables", "data_root")}
+    shared = {
+        name: value
+        for name, value in rules._asdict().items()
+        if name not in ("tables", "data_root")
+    }
     shared |= {task: fingerprint(rules, task) for task in tasks}
     folder.mkdir(parents=True, exist_ok=True)
     with _lock(folder):
         stored = read_board(folder)["rules"] if (folder / BOARD).exists() else {}
-        check_same({k: v for k, v in stored.items() if k in shared}, shared, f"cannot add to {folder}")
+        check_same(
+            {k: v for k, v in stored.items() if k in shared}, shared, f"cannot add to {folder}"
+        )
         view = {"tasks": list(tasks), "seeds": seeds, "budgets": budgets, "rank_by": rank_by}
         board = {"format": FORMAT, "rules": stored | shared, **view}
         write_text(folder / BOARD, json.dumps(board, indent=2) + "\n")

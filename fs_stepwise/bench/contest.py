@@ -48,7 +48,9 @@ def budget_rounds(budget: str, top: int) -> int:
     found = re.fullmatch(r"(\d{0,6})(R?)", budget)
     rounds = int(found[1] or 1) * (top if found[2] else 1) if found and budget else 0
     if not 1 <= rounds <= MAX_BUDGET:
-        raise StepwiseError(f"the budget is {budget!r}; give 1 to {MAX_BUDGET:,} rounds, or R, 3R, ...")
+        raise StepwiseError(
+            f"the budget is {budget!r}; give 1 to {MAX_BUDGET:,} rounds, or R, 3R, ..."
+        )
     return rounds
 
 
@@ -86,7 +88,9 @@ def run_contest(rules: Rules, contest: Contest) -> list[Row]:
         for seed, record in zip(contest.seeds, records):
             names = {"task": contest.task, "optimizer": contest.entrant.name, "seed": seed}
             figures = _figures(record, budgets[budget], pace)
-            rows.append({**names, "budget": budget, **figures, "version": contest.entrant.version()})
+            rows.append(
+                {**names, "budget": budget, **figures, "version": contest.entrant.version()}
+            )
     return rows
 
 
@@ -122,7 +126,9 @@ def _looked_up(rules: Rules, contest: Contest, benchmark: Benchmark, budget: int
         curve_of: Callable[..., Any] = functools.partial(benchmark.curve, seed=seed, rate=rate)
         problem, share = _problem(benchmark, rate, seed, budget), _share(benchmark, rate)
         try:
-            records.append(look_up(optimiser, problem, curve_of, budget, share, rules.charge == "resume"))
+            records.append(
+                look_up(optimiser, problem, curve_of, budget, share, rules.charge == "resume")
+            )
         except Exception as error:  # it may be anyone's optimiser
             records.append(Record(problem.rungs))
             records[-1].error = described(error)

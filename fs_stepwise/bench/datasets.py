@@ -144,4 +144,6 @@ def _sampled(task: BenchTask, split: Array) -> Array:
     """Return the rows that the profile keeps."""
     order = np.random.default_rng(SEED + 1).permutation(len(split))
     limits = task.size.samples or (None,) * 3
-    return np.sort(np.concatenate([order[split[order] == n][:most] for n, most in enumerate(limits)]))
+    return np.sort(
+        np.concatenate([order[split[order] == n][:most] for n, most in enumerate(limits)])
+    )

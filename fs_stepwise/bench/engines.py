@@ -90,7 +90,9 @@ def _pretrained(words: Array, classes: int) -> Any:
     transformers = require_extra("transformers", "text")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(BERT, num_labels=classes)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        BERT, num_labels=classes
+    )
     rows = model.get_input_embeddings().weight.detach()[torch.as_tensor(words)]
     model.set_input_embeddings(nn.Embedding.from_pretrained(rows, freeze=False, padding_idx=0))
     return model

@@ -24,7 +24,7 @@ _MODULES = {
     **{name: f"dehb.{name}" for name in ("de", "dehb")},
     **{name: f"optuna.{name}" for name in ("tpe_md", "tpe_hb")},
     "halving": "halving.halving",
-    "auto": "thaw.thaw",
+    "auto": "climb.climb",
 }
 # Name: searcher and algorithm, for whole runs.
 _SEARCHERS = {
@@ -62,7 +62,11 @@ class Entrant(NamedTuple):
             found = getattr(importlib.import_module(f"fs_stepwise.optimisers.{module}"), function)
             return found
         try:
-            found = runpy.run_path(self.file)["optimise"] if self.file else _installed()[self.name].load()
+            found = (
+                runpy.run_path(self.file)["optimise"]
+                if self.file
+                else _installed()[self.name].load()
+            )
         except Exception as error:  # it is anyone's code
             raise StepwiseError(
                 f"cannot load `optimise` from {self.file or self.name}: {described(error)}"
@@ -84,7 +88,9 @@ def find_entrants(names: Sequence[str], mode: str) -> list[Entrant]:
         if name.endswith(".py"):
             entrant = Entrant(Path(name).stem, str(Path(name).resolve()))
             if entrant.name in own or entrants.get(entrant.name, entrant) != entrant:
-                raise StepwiseError(f"there is already an optimiser named {entrant.name}; rename {name}")
+                raise StepwiseError(
+                    f"there is already an optimiser named {entrant.name}; rename {name}"
+                )
         else:
             known = dict.fromkeys([*own, *_installed()])
             entrant = Entrant(choose("the optimiser", _ALIASES.get(name.lower(), name), known))

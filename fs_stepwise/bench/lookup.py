@@ -38,7 +38,11 @@ def look_up(
             for index in range(line.rounds, min(rounds, line.rounds + affordable - trained)):
                 trial.losses.append(curve.val_losses[index])
                 line = line.then(curve.val_losses[index], curve.test_losses[index])
-                trained, seconds, epochs = trained + 1, seconds + curve.seconds, epochs + curve.epochs
+                trained, seconds, epochs = (
+                    trained + 1,
+                    seconds + curve.seconds,
+                    epochs + curve.epochs,
+                )
                 record.saw(line)
                 record.spent(trained * share, seconds, epochs * share)
             states[trial] = curve, line

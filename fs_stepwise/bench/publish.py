@@ -41,7 +41,9 @@ def publish(folder: Path) -> str:
     first, *others = ((name, markup.sortable(table)) for name, table in tables.items())
     sections = dict([first, *plots.items(), *others])
     write_text(folder / "report.html", markup.page(title, sections, f"<p>{escape(about)}</p>"))
-    failed = "".join(f"\n{name} failed: {error}" for name, error in _failures(runs).values[:, [0, 1]])
+    failed = "".join(
+        f"\n{name} failed: {error}" for name, error in _failures(runs).values[:, [0, 1]]
+    )
     return f"{parts[3]}\n{failed}\nRanks, plots and report.html:  {folder}"
 
 
@@ -76,7 +78,9 @@ def _tables(runs: pd.DataFrame, means: pd.DataFrame, budgets: list[str]) -> dict
     for budget in budgets:
         own = runs[runs.budget == budget]
         losses = own.groupby(["optimizer", "task"]).val_loss.apply(lambda v: v.mean(skipna=False))
-        cells = wide(own, "rank", "task").stack().map("{:.1f}".format) + losses.map(" ({:.4g})".format)
+        cells = wide(own, "rank", "task").stack().map("{:.1f}".format) + losses.map(
+            " ({:.4g})".format
+        )
         tables[f"Rank (and validation loss) by task, {budget}"] = cells.unstack().loc[order]
     tables = {name: table.rename_axis("Optimiser").reset_index() for name, table in tables.items()}
     return tables | ({"Failures": _failures(runs)} if means.failed.any() else {})

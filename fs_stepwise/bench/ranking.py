@@ -18,7 +18,9 @@ CONFIDENCE = 0.95
 def ranked(runs: pd.DataFrame, board: Mapping[str, Any]) -> pd.DataFrame:
     """Keep the optimisers that have all of the board's runs, and rank them within each one."""
     seeds = range(1, board["seeds"] + 1)
-    runs = runs[runs.task.isin(board["tasks"]) & runs.seed.isin(seeds) & runs.budget.isin(board["budgets"])]
+    runs = runs[
+        runs.task.isin(board["tasks"]) & runs.seed.isin(seeds) & runs.budget.isin(board["budgets"])
+    ]
     whole = len(board["tasks"]) * len(seeds) * len(board["budgets"])
     runs = runs[runs.groupby("optimizer").seed.transform("size") == whole].copy()
     if runs.empty:

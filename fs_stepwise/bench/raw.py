@@ -31,7 +31,9 @@ class RawRun:
         self._space, self._allowed = task.raw_space(), set[Setting]()
         self._population = engines[shape_of(self._space.middle())].population
         self._everyone = tuple(range(len(self._population.train)))
-        self._ledger = Ledger(budget, len(self._everyone), horizon=task.rungs[-1], free_feedback=True)
+        self._ledger = Ledger(
+            budget, len(self._everyone), horizon=task.rungs[-1], free_feedback=True
+        )
         grouping = Grouping(self._population, len(self._everyone), seed)
         self.coordinator = Coordinator(policy, grouping, self._ledger, eval_freq=budget + 1)
         self.record = Record(task.rungs)
@@ -68,7 +70,9 @@ class RawRun:
             if isinstance(job, (Create, Merge)):
                 self._measured[job.id] = answers[job.id]
             if isinstance(job, Merge):
-                line = self._lines[job.id] = self._lines[job.model].then(*self._means(answers[job.id]))
+                line = self._lines[job.id] = self._lines[job.model].then(
+                    *self._means(answers[job.id])
+                )
                 self.record.saw(line)
         epochs = self._ledger.samples / sum(self._population.train)
         self.record.spent(self._ledger.rounds, self._seconds, epochs)
@@ -133,7 +137,9 @@ class RawRun:
             epochs = sum(setting.steps for setting in (job.setting, *job.probes))
             load.update(weights=weights * len(job.clients), epochs=epochs * len(job.clients))
         clients = len({client for job in jobs for client in job.clients})
-        return clients and round_seconds(clients, load["weights"] / clients, load["epochs"] / clients)
+        return clients and round_seconds(
+            clients, load["weights"] / clients, load["epochs"] / clients
+        )
 
     @contextmanager
     def _failing(self) -> Iterator[None]:

@@ -53,7 +53,9 @@ class Record:
     def spent(self, rounds: float, seconds: float, local_epochs: float) -> None:
         """Note the totals so far, which have paid for the models seen so far."""
         _, negated, test_loss = self._leader
-        self.standings.append(Standing(rounds, seconds, local_epochs, -negated, test_loss, self._least))
+        self.standings.append(
+            Standing(rounds, seconds, local_epochs, -negated, test_loss, self._least)
+        )
 
     def within(self, limit: float, unit: str = "rounds") -> Standing:
         spent = [getattr(standing, unit) for standing in self.standings]

@@ -45,7 +45,9 @@ class Surrogate:
         rungs = np.geomspace(min(3, table.rounds), table.rounds, 4).round().astype(int) - 1
         losses = targets[order[:TUNED_ON], self._metrics.index(LOSS)][:, rungs]
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # an axis without effect is no fault
+            warnings.simplefilter(
+                "ignore", ConvergenceWarning
+            )  # an axis without effect is no fault
             tuned = GaussianProcessRegressor(kernel, normalize_y=True)
             tuned.fit(features[order[:TUNED_ON]], losses)
         self._process = GaussianProcessRegressor(tuned.kernel_, optimizer=None, normalize_y=True)

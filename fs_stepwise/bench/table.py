@@ -29,7 +29,9 @@ Curves = Mapping[str, NDArray[np.float32]]
 class Table:
     """`columns` gives each row's hyperparameters, sample rate and seed; `curves` its metrics."""
 
-    def __init__(self, columns: Mapping[str, Any], curves: Curves, about: Mapping[str, Any]) -> None:
+    def __init__(
+        self, columns: Mapping[str, Any], curves: Curves, about: Mapping[str, Any]
+    ) -> None:
         self.columns = {name: np.asarray(column, float) for name, column in columns.items()}
         self.curves = curves
         self.about = about
@@ -89,7 +91,9 @@ class Table:
             file = parquet.ParquetFile(path)
             about = json.loads(file.schema_arrow.metadata[b"fs_stepwise"])
             check_format(about, FORMAT, path)
-            widths = {field.name: getattr(field.type, "list_size", 0) for field in file.schema_arrow}
+            widths = {
+                field.name: getattr(field.type, "list_size", 0) for field in file.schema_arrow
+            }
             if file.metadata.num_rows * sum(widths.values()) > MAX_VALUES:
                 raise StepwiseError(f"{path} has more than the limit of {MAX_VALUES:,} values")
             content = file.read(use_threads=False)

@@ -210,7 +210,9 @@ def task_names(names: Sequence[str], imported: bool = False) -> list[str]:
     """Spell out groups such as `all`, and leave out repeats."""
     find = imported_task if imported else find_task
     found = [
-        each for name in names for each in GROUPS.get(name.lower()) or [find(name, "cpu", "avg").name]
+        each
+        for name in names
+        for each in GROUPS.get(name.lower()) or [find(name, "cpu", "avg").name]
     ]
     if not found:
         raise StepwiseError("no task is named")

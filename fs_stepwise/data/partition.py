@@ -40,7 +40,9 @@ def deal_iid(split: Array, clients: int, seed: int) -> Array:
     return client
 
 
-def deal_lda(y: Array, split: Array, clients: int, alpha: float, seed: int, balanced: bool = False) -> Array:
+def deal_lda(
+    y: Array, split: Array, clients: int, alpha: float, seed: int, balanced: bool = False
+) -> Array:
     """Cut each class among the clients by one Dirichlet draw, the same in all three splits.
 
     If `balanced`, a client that holds its equal share gets no further classes.

@@ -42,7 +42,9 @@ class Sparse:
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         flat = dense.reshape(-1, dense.shape[-1])
-        return torch.embedding_bag(flat, self._columns, self._starts, False, 0, False, self._values)[0]
+        return torch.embedding_bag(
+            flat, self._columns, self._starts, False, 0, False, self._values
+        )[0]
 
 
 class Block(NamedTuple):
@@ -168,7 +170,9 @@ class GraphLearner(Learner):
                 member = self._split[nodes] == split
                 shares[split, index, 0, : len(nodes)] = member / max(1, member.sum())
         matrix = sparse.block_diag(features)
-        matrices = (Sparse(m, self.device) for m in (matrix, matrix.T, sparse.block_diag(adjacencies)))
+        matrices = (
+            Sparse(m, self.device) for m in (matrix, matrix.T, sparse.block_diag(adjacencies))
+        )
         places = np.random.default_rng(0).integers(1 << 19, size=size)
         return Block(
             next(matrices),

@@ -47,7 +47,9 @@ class MLP(Chain):
 
 
 class ConvNet2(Chain):
-    def __init__(self, shape: Sequence[int], hidden: int, outputs: int, dropout: float, filters: int = 32) -> None:
+    def __init__(
+        self, shape: Sequence[int], hidden: int, outputs: int, dropout: float, filters: int = 32
+    ) -> None:
         super().__init__()
         channels, height, width = shape
         self.conv1 = nn.Conv2d(channels, filters, 5, padding=2)

@@ -56,7 +56,9 @@ class Problem:
 
     def trial(self, values: Values) -> Trial:
         """Return the same trial for the same values, so that asking again resumes it."""
-        return self._trials.setdefault(tuple(values.get(key, 0) for key in self.space), Trial(values))
+        return self._trials.setdefault(
+            tuple(values.get(key, 0) for key in self.space), Trial(values)
+        )
 
 
 Search = Iterator[Mapping[Trial, int]]

@@ -34,7 +34,9 @@ def bo_kde(problem: Problem) -> Search:
 def _brackets(problem: Problem, kind: Any, rungs: Sequence[int]) -> Search:
     generator = kind(encode(problem.space, problem.seed), logger=_LOGGER)
     # All that the library's rule for sizing a bracket needs of a master, which would open a socket.
-    master = SimpleNamespace(max_SH_iter=len(rungs), eta=3, budgets=rungs, config_generator=generator)
+    master = SimpleNamespace(
+        max_SH_iter=len(rungs), eta=3, budgets=rungs, config_generator=generator
+    )
     for number in itertools.count():
         bracket = BOHB.get_next_iteration(master, number, {"logger": _LOGGER})
         for name, config, rounds in iter(bracket.get_next_run, None):

@@ -5,8 +5,11 @@ It runs while FederatedScope is still loading its config, so all else is importe
 
 from __future__ import annotations
 
+import importlib.abc
+import importlib.util
 import re
 import sys
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -14,9 +17,10 @@ from federatedscope.register import register_config, register_data, register_wor
 
 from fs_stepwise.config import leaves
 from fs_stepwise.errors import StepwiseError, suggestion
-from fs_stepwise.options import METHOD, OURS
+from fs_stepwise.options import METHOD, OURS, SCHEDULERS
 
 _CONFIG = "federatedscope.core.configs.config"
+_AUTOTUNE = "federatedscope.autotune"
 # With no policy named by default, a config that names one shows that it wants the plugin.
 _DEFAULTS = {**{key: spec.default for key, spec in OURS.items()}, "stepwise.policy": ""}
 
@@ -46,6 +50,10 @@ def _check_config(config: Any) -> None:
     _let_groups_change_type(config)
     method = config.federate.method
     given = [key for key, value in leaves(config.stepwise, "stepwise.") if value != _DEFAULTS[key]]
+    if Path(sys.argv[0]).name == "hpo.py":  # its schedulers set the method, or read these keys
+        scheduler = config.hpo.scheduler.lower()
+        searches = {"stepwise.algorithm"} if scheduler in SCHEDULERS else set()
+        given = [key for key in given if scheduler != METHOD and key not in searches]
     if method.lower() != METHOD and (given or suggestion(method, [METHOD])):
         cause = f"the config sets {given[0]}, but " if given else ""
         raise StepwiseError(f"{cause}federate.method is {method!r}; set it to {METHOD!r}")
@@ -68,6 +76,30 @@ def _workers(method: str) -> dict[str, type] | None:
     return {"client": StepwiseClient, "server": StepwiseServer}
 
 
+class _AfterAutotune(importlib.abc.MetaPathFinder):
+    """There is no registry of schedulers, and the package cannot be imported this early."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != _AUTOTUNE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_extend(module: Any) -> None:
+            execute(module)
+            _extend_autotune(module)
+
+        spec.loader.exec_module = execute_and_extend
+        return spec
+
+
+def _extend_autotune(package: Any) -> None:
+    from fs_stepwise.plugin.hpo import extend
+
+    extend(package)
+
+
 def _one_line_errors(
     kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
@@ -87,6 +119,10 @@ register_config(METHOD, _extend_config)
 register_data(METHOD, _load_data)
 register_worker(METHOD, _workers)
 _usual_hook, sys.excepthook = sys.excepthook, _one_line_errors
+if hasattr(sys.modules.get(_AUTOTUNE), "run_scheduler"):
+    _extend_autotune(sys.modules[_AUTOTUNE])
+else:
+    sys.meta_path.insert(0, _AfterAutotune())
 # A program that imported FederatedScope's config before us has already built the defaults.
 _built = getattr(sys.modules.get(_CONFIG), "global_cfg", None)
 if _built is not None and METHOD not in _built:

@@ -62,7 +62,9 @@ class FedEx(PerClient):
 
     def start(self) -> None:
         self._random = random.Random(self.key)
-        others = (nearby(self.space, self.values, self.radius, self._random) for _ in range(ARMS - 1))
+        others = (
+            nearby(self.space, self.values, self.radius, self._random) for _ in range(ARMS - 1)
+        )
         self._arms = [self.values, *others]
         self._distribution = ExponentiatedGradient(ARMS, DISCOUNT)
 

@@ -21,7 +21,7 @@ RESAMPLING = 0.1
 LOCAL_EVERY = 0.05
 GLOBAL_EVERY = 0.1
 # With a small budget, runs are shortened so that there are at least this many.
-FEWEST_RUNS = 2
+FEWEST_RUNS = 8
 
 
 class Member(PerClient):

@@ -8,9 +8,9 @@ from fs_stepwise.federation.feedback import Feedback
 from fs_stepwise.federation.turn import Handle
 
 # A model is harmed if its loss is this many times what the same clients last reported.
-HARM = 1.5
+HARM = 3.0
 # The same for clients never heard before, whose loss can only be compared with other clients'.
-HARM_UNPAIRED = 3.0
+HARM_UNPAIRED = 4.0
 # With this few validation samples, a rise must be twice as large to be believed.
 FEW_SAMPLES = 30
 # The usual level of the loss is a mean over about this many cohorts.
@@ -53,10 +53,11 @@ class Guard:
         return True
 
     def gain_since_asked(self) -> float:
-        """Return the share by which the same clients' losses have fallen since the last call."""
+        """Return the share by which the same clients' losses have fallen since the last call.
+
+        It is infinite if none of them has reported twice.
+        """
         earlier = {client: loss for client, loss in self._changes.items() if not math.isnan(loss)}
         self._changes = {}
         before = sum(earlier.values())
-        return (
-            max(0.0, 1 - sum(map(self._last.__getitem__, earlier)) / before) if before > 0 else 0.0
-        )
+        return 1 - sum(map(self._last.__getitem__, earlier)) / before if before > 0 else math.inf

@@ -34,7 +34,9 @@ class Paper(Policy):
         searcher, space, grouped = self._searcher, self._space, turn.share < 1
         latest = round(LATEST_ROUNDS * (len(space.movable) + 1) / turn.share)
         searcher.memory = max(searcher.memory, min(latest, MOST_REMEMBERED))
-        values = self._proposal = self._proposal or searcher.ask() or searcher.best() or space.middle()
+        values = self._proposal = (
+            self._proposal or searcher.ask() or searcher.best() or space.middle()
+        )
         self._shape = self._shape or shape_of(values)
         if self.current(turn, self._shape).age >= turn.horizon:
             return

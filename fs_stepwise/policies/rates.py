@@ -1,10 +1,11 @@
-"""Rivals that move only the learning rate: cosine decay, and a hypergradient rule."""
+"""Courses that move the learning rate: `auto`'s annealing, cosine decay and a hypergradient rule."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
+from fs_stepwise.effort import annealed
 from fs_stepwise.federation.turn import Handle, Outcome, Request, Turn
 from fs_stepwise.policies.scripted import Course
 from fs_stepwise.setting import LR, Setting
@@ -13,6 +14,12 @@ from fs_stepwise.setting import LR, Setting
 GAIN = 0.3
 # It stays within this factor of its first value, as in FedHyper.
 BOUND = 10.0
+
+
+class Annealed(Course):
+    def requests(self, turn: Turn, before: bool) -> list[Request]:
+        values = annealed(self.space, self.values, (self.model.step + 0.5) / self.length)
+        return [turn.train(self.model, self.base.tuned(values), before=before)]
 
 
 class Cosine(Course):

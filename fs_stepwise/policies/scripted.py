@@ -70,7 +70,9 @@ class PerClient(Course):
     def requests(self, turn: Turn, before: bool) -> list[Request]:
         clients = turn.participants(self.model, self.base.tuned(self.values))
         return [
-            turn.train(self.model, self.base.tuned(own), clients=(client,), before=before, after=True)
+            turn.train(
+                self.model, self.base.tuned(own), clients=(client,), before=before, after=True
+            )
             for client, own in zip(clients, self.values_for(clients))
         ]
 

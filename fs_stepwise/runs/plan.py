@@ -19,8 +19,8 @@ from fs_stepwise.federation.schedule import Schedule, read_schedule
 from fs_stepwise.federation.turn import Policy
 from fs_stepwise.files import check_same
 from fs_stepwise.keys import digest, share_of
-from fs_stepwise.options import Options
 from fs_stepwise.optimisers import Problem
+from fs_stepwise.options import Options
 from fs_stepwise.policies import make_policy
 from fs_stepwise.policies.fixed import Fixed
 from fs_stepwise.policies.replay import Replay
@@ -123,7 +123,9 @@ class Plan:
             options["stepwise.searcher"], self.space, seed, options["stepwise.algorithm"]
         )
         rounds = int(options["federate.total_round_num"] / self.setting.participation)
-        top = options["stepwise.horizon"] or -(-rounds // (SEARCHED_RUNS if self.policy == "search" else 1))
+        top = options["stepwise.horizon"] or -(
+            -rounds // (SEARCHED_RUNS if self.policy == "search" else 1)
+        )
         problem = Problem(self.space, seed, [min(top, rounds)], rounds)
         return make_policy(self.policy, self.setting, searcher, problem)
 

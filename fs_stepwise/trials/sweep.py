@@ -55,9 +55,7 @@ def sweep(
         if len(shards) == 1 or workers == 1
         else dataclasses.replace(engine.task, threads=1)
     )
-    curves = pd.concat(
-        parallel_map(partial(_frame, config, task), shards, workers, ray_address)
-    )
+    curves = pd.concat(parallel_map(partial(_frame, config, task), shards, workers, ray_address))
     return curves.sort_values(["trial", "seed", "round"], ignore_index=True)
 
 
