@@ -8,21 +8,43 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from fs_stepwise.api import Result, tune
+    from fs_stepwise.bench.benchmark import Benchmark
     from fs_stepwise.config import load_config
     from fs_stepwise.embedded import run
     from fs_stepwise.errors import StepwiseError
+    from fs_stepwise.prediction import predict
     from fs_stepwise.trials.batch import Trials
     from fs_stepwise.trials.sweep import sweep
+    from fs_stepwise.tuner import Tuner, work
 
 # Imported at first use, so that importing the package does not import torch.
 _HOMES = {
+    "tune": "api",
+    "Result": "api",
+    "Tuner": "tuner",
+    "work": "tuner",
+    "predict": "prediction",
+    "Benchmark": "bench.benchmark",
     "load_config": "config",
     "run": "embedded",
     "StepwiseError": "errors",
     "Trials": "trials.batch",
     "sweep": "trials.sweep",
 }
-__all__ = ["StepwiseError", "Trials", "load_config", "run", "sweep"]
+__all__ = [
+    "Benchmark",
+    "Result",
+    "StepwiseError",
+    "Trials",
+    "Tuner",
+    "load_config",
+    "predict",
+    "run",
+    "sweep",
+    "tune",
+    "work",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The `fs-stepwise` command. Each subcommand imports what it needs, so `--help` is instant."""
+"""The `fs-stepwise` command and its arguments."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fs_stepwise import __version__
+from fs_stepwise import __version__, commands
 from fs_stepwise.errors import StepwiseError
 
 
@@ -29,13 +29,13 @@ def _parser() -> argparse.ArgumentParser:
         prog="fs-stepwise", description="Tune federated learning's hyperparameters inside one run."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    sub = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser("run", help="tune and train on the embedded engine")
-    run.set_defaults(command=_run)
+    run = sub.add_parser("run", help="tune and train on the embedded engine")
+    run.set_defaults(command=commands.run)
 
-    sweep = commands.add_parser("sweep", help="train many constant settings and write their curves")
-    sweep.set_defaults(command=_sweep)
+    sweep = sub.add_parser("sweep", help="train many constant settings and write their curves")
+    sweep.set_defaults(command=commands.sweep)
     sweep.add_argument("--out", type=Path, required=True, help="a new CSV file for the curves")
     sweep.add_argument(
         "--trials", type=int, default=64, help="settings from the space (default 64)"
@@ -51,17 +51,34 @@ def _parser() -> argparse.ArgumentParser:
             "overrides", nargs="*", metavar="KEY VALUE", help="values that replace the file's"
         )
 
-    link = commands.add_parser("link", help="register the plugin in a FederatedScope checkout")
-    link.set_defaults(command=_link)
+    link = sub.add_parser("link", help="register the plugin in a FederatedScope checkout")
+    link.set_defaults(command=commands.link)
     link.add_argument("checkout", type=Path)
     link.add_argument("--undo", action="store_true", help="remove the files that link added")
 
-    _add_table(commands.add_parser("table", help="build, import or assess FedHPO-B's tables"))
-    _add_leaderboard(commands.add_parser("leaderboard", help="rank optimisers on FedHPO-B"))
+    _add_table(sub.add_parser("table", help="build, import or assess FedHPO-B's tables"))
+    _add_leaderboard(sub.add_parser("leaderboard", help="rank optimisers on FedHPO-B"))
 
-    report = commands.add_parser("report", help="redraw a run's or a leaderboard's report.html")
-    report.set_defaults(command=_report)
-    report.add_argument("folder", type=Path)
+    check = sub.add_parser("check", help="check an optimiser against the leaderboard's contract")
+    check.set_defaults(command=commands.check)
+    check.add_argument("optimizers", nargs="+", metavar="NAME_OR_FILE")
+
+    report = sub.add_parser("report", help="redraw a run or a leaderboard, or compare runs")
+    report.set_defaults(command=commands.report)
+    report.add_argument("folders", type=Path, nargs="+")
+    report.add_argument("--out", type=Path, help="for several runs (default comparison.html)")
+
+    predict = sub.add_parser("predict", help="apply a run's model to new samples")
+    predict.set_defaults(command=commands.predict)
+    predict.add_argument("folder", type=Path, help="the run")
+    predict.add_argument("samples", type=Path, help="a table, an .npz, an image or a folder")
+    predict.add_argument("--out", type=Path, default="predictions.csv", help="a new CSV file")
+
+    export = sub.add_parser("export", help="write a run for Optuna's dashboard or TensorBoard")
+    export.set_defaults(command=commands.export)
+    export.add_argument("folder", type=Path)
+    export.add_argument("--optuna", type=Path, metavar="FILE", help="SQLite; it gains a study")
+    export.add_argument("--tensorboard", type=Path, metavar="DIR", help="it gains a folder")
     return parser
 
 
@@ -101,22 +118,22 @@ def _add_choice(
 def _add_table(table: argparse.ArgumentParser) -> None:
     actions = table.add_subparsers(required=True, metavar="ACTION")
     build = actions.add_parser("build", help="train every setting on a task's grid")
-    build.set_defaults(command=_build)
+    build.set_defaults(command=commands.build_tables)
     _add_tasks(build)
     _add_training(build)
     convert = actions.add_parser("import", help="convert FedHPO-Bench's tabular.csv.gz files")
-    convert.set_defaults(command=_import)
+    convert.set_defaults(command=commands.import_tables)
     convert.add_argument("source", type=Path, help="such a file, or any folder above it")
     for command in (build, convert):
         command.add_argument("--out", type=Path, required=True, help="a folder of tables")
     assess = actions.add_parser("surrogate", help="test a table's surrogate on held-out settings")
-    assess.set_defaults(command=_assess)
+    assess.set_defaults(command=commands.assess_surrogates)
     _add_tasks(assess)
     assess.add_argument("--tables", type=Path, help="a folder of tables (default: ours)")
 
 
 def _add_leaderboard(board: argparse.ArgumentParser) -> None:
-    board.set_defaults(command=_leaderboard)
+    board.set_defaults(command=commands.leaderboard)
     board.add_argument(
         "--out", type=Path, required=True, help="a new leaderboard, or one to add to"
     )
@@ -145,96 +162,3 @@ def _add_leaderboard(board: argparse.ArgumentParser) -> None:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _run(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.config import load_config
-
-    config = load_config(arguments.cfg, arguments.overrides)  # refuse it before importing torch
-    from fs_stepwise.embedded import run
-
-    run(config)
-
-
-def _sweep(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.config import load_config
-    from fs_stepwise.trials.sweep import sweep_to_file
-
-    config = load_config(arguments.cfg, arguments.overrides)
-    print(
-        sweep_to_file(
-            config,
-            arguments.out,
-            arguments.trials,
-            arguments.seeds,
-            arguments.workers,
-            arguments.ray,
-        )
-    )
-
-
-def _link(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.link import link, unlink
-
-    print("\n".join((unlink if arguments.undo else link)(arguments.checkout)))
-
-
-def _build(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.bench.tasks import find_task, task_names
-
-    names = task_names(arguments.tasks)
-    from fs_stepwise.bench.build import build_table
-
-    for name in names:
-        task = find_task(name, arguments.profile, arguments.algorithm)
-        print(
-            build_table(task, arguments.data_root, arguments.out, arguments.workers, arguments.ray)
-        )
-
-
-def _import(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.bench.upstream import import_tables
-
-    for path in import_tables(arguments.source, arguments.out):
-        print(path)
-
-
-def _assess(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.bench.assessment import assessment
-    from fs_stepwise.bench.tasks import task_names
-
-    names = task_names(arguments.tasks, bool(arguments.tables))
-    print(assessment(names, arguments.algorithm, arguments.tables))
-
-
-def _leaderboard(arguments: argparse.Namespace) -> None:
-    from fs_stepwise.bench.board import run_board
-    from fs_stepwise.bench.contest import Rules
-    from fs_stepwise.bench.publish import publish
-    from fs_stepwise.bench.tasks import task_names
-
-    rules = Rules(
-        *(arguments.mode, arguments.algorithm, arguments.profile),
-        *(arguments.sample_rate, arguments.charge),
-        tables=str(arguments.tables.resolve()) if arguments.tables else "",
-        data_root=str(arguments.data_root.resolve()),
-    )
-    run_board(
-        *(arguments.out, rules, task_names(arguments.tasks, bool(arguments.tables))),
-        *(arguments.optimizers, arguments.seeds, arguments.budget, arguments.rank_by),
-        *(arguments.workers, arguments.ray),
-    )
-    print(publish(arguments.out))
-
-
-def _report(arguments: argparse.Namespace) -> None:
-    if (arguments.folder / "board.json").exists():
-        from fs_stepwise.bench.publish import publish
-
-        print(publish(arguments.folder))
-        return
-    from fs_stepwise.report.page import write_report
-    from fs_stepwise.runs.journal import read_events, read_result
-
-    folder = arguments.folder
-    print(write_report(folder, read_events(folder), read_result(folder) or {}))

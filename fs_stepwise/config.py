@@ -46,18 +46,25 @@ def load_config(file: str | Path, overrides: Sequence[Any] | Mapping[str, Any] =
 def make_config(values: Mapping[str, Any]) -> CfgNode:
     """Return the defaults with `values`, given by dotted key, in their place."""
     unknown = [key for key in values if key not in KEYS and not key.startswith(OPEN_SECTIONS)]
-    if unknown:
-        named = ", ".join(f"{key!r}{suggestion(key, KEYS)}" for key in unknown)
-        raise StepwiseError(f"unknown config key, or one that only FederatedScope honours: {named}")
+    named = ", ".join(f"{key!r}{suggestion(key, KEYS)}" for key in unknown)
+    faults = [f"unknown config key, or one that only FederatedScope honours: {named}"] * bool(named)
+    checked = {key: spec.default for key, spec in KEYS.items()} | dict(values)
+    for key in KEYS:
+        try:
+            checked[key] = check_value(key, checked[key])
+        except StepwiseError as error:
+            faults.append(str(error))
+    if faults:
+        raise StepwiseError("; ".join(faults))
     root = CfgNode()
-    for key, value in {**{key: spec.default for key, spec in KEYS.items()}, **values}.items():
+    for key, value in checked.items():
         *sections, name = key.split(".")
         node = root
         for section in sections:
             node = node.setdefault(section, CfgNode())
             if not isinstance(node, CfgNode):
                 raise StepwiseError(f"unknown config key {key!r}: {section} is not a section")
-        node[name] = check_value(key, value) if key in KEYS else value
+        node[name] = value
     return root.clone()
 
 

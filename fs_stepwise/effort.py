@@ -13,7 +13,7 @@ LADDER_RATIO = 4.0
 LADDER_RUNGS = 7
 # The learning rate's neighbours are this many low-fidelity steps away: x2.
 LR_STEP = 0.3
-# From this share of a model's training on, its rate falls in a straight line to this share of itself.
+# From this share of training on, the rate falls in a straight line to this share of itself.
 ANNEAL_FROM = 0.7
 ANNEAL_TO = 0.03
 # Raising these makes training gentler; raising any other makes it bolder.

@@ -21,10 +21,12 @@ from fs_stepwise.engine.task import Optimiser, Task
 from fs_stepwise.errors import StepwiseError, choose, suggestion
 from fs_stepwise.federation.clock import RealClock
 from fs_stepwise.files import write_text
+from fs_stepwise.keys import digest
 from fs_stepwise.modules import Dropouts
 from fs_stepwise.options import SHARED, Options
 from fs_stepwise.runs.plan import Federation, Plan, data_source, model_outputs, server_decay
 from fs_stepwise.runs.run import Run, new_folder
+from fs_stepwise.space import Space
 from fs_stepwise.weights import Store
 
 
@@ -33,9 +35,12 @@ def run(config: CfgNode, model: Callable[[], nn.Module] | None = None) -> dict[s
 
     `model` makes any torch module to use in place of `model.type`.
     """
+    return run_on(config, make_engine(read_options(config), model))
+
+
+def run_on(config: CfgNode, engine: Engine, space: Space | None = None) -> dict[str, Any]:
     options = read_options(config)
-    engine = make_engine(options, model)
-    active = Run(make_plan(options, engine), engine.new_store(), engine.learner.device)
+    active = Run(make_plan(options, engine, space), engine.new_store(), engine.learner.device)
     if options["stepwise.resume"]:
         active.open(Path(options["stepwise.resume"]))
     else:
@@ -61,13 +66,18 @@ def step_together(engine: Engine, clocks: Sequence[RealClock]) -> list[Store]:
     return stores
 
 
-def make_plan(options: Options, engine: Engine) -> Plan:
+def make_plan(options: Options, engine: Engine, space: Space | None = None) -> Plan:
     fingerprints, size = engine.task.data.fingerprints, 4 * engine.layout.size
     has_dropout = bool(Dropouts(engine.model).built) or engine.task.data.edges is not None
-    return Plan(
-        options,
-        Federation("engine", engine.population, fingerprints, size, has_dropout),
+    start = (
+        digest(engine.layout.flatten(engine.model.state_dict()).numpy().tobytes())
+        if engine.task.pretrained
+        else ""
     )
+    federation = Federation(
+        "engine", engine.population, fingerprints, size, has_dropout, start=start
+    )
+    return Plan(options, federation, space)
 
 
 def make_engine(options: Options, model: Callable[[], nn.Module] | None = None) -> Engine:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import unicodedata
 from collections.abc import Collection, Iterable
 from types import ModuleType
 
@@ -21,6 +22,11 @@ def described(error: Exception) -> str:
     return str(error) if isinstance(error, StepwiseError) else repr(error)
 
 
+def plain_name(name: str) -> str:
+    """Return a name in which letter case, outer spaces and the form of accents do not show."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a hint that names the known word nearest to `name`, if any is near."""
     spellings = {word.lower(): word for word in known}
@@ -31,7 +37,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def choose(key: str, value: str, known: Collection[str]) -> str:
     """Return the spelling in `known` of `value`, whatever its letter case."""
     for name in known:
-        if name.lower() == str(value).lower():
+        if plain_name(name) == plain_name(str(value)):
             return name
     raise StepwiseError(
         f"{key} is {value!r}{suggestion(str(value), known)}; choose from {', '.join(known)}"

@@ -7,9 +7,8 @@ EXTRAS = {
     "text": ["transformers>=4.30"],
     "smac": ["smac>=2.3"],
     "dehb": ["dehb==0.1.1"],  # 0.1.2 would move numpy back to 1.26
-    "tensorboard": ["tensorboard"],
     "flower": ["flwr>=1.10"],
-    "test": ["hypothesis", "pytest"],
+    "test": ["hypothesis", "pytest", "selenium"],
     "lint": ["import-linter", "mypy", "ruff", "types-PyYAML", "types-tqdm"],
     "peers": ["pfl"],
 }

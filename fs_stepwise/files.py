@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -93,6 +94,24 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """Read a file of ours, which carries its format's version."""
+    try:
+        content: dict[str, Any] = json.loads(read_text(path, 64 << 20))
+    except (ValueError, RecursionError) as error:
+        raise StepwiseError(f"{path} is damaged: {error}") from error
+    check_format(content, version, path)
+    return content
+
+
+def write_csv(path: Path, table: Any, index: bool = False) -> None:
+    """Write a DataFrame. Text that a spreadsheet would run gets an apostrophe in front."""
+    table = table.reset_index() if index else table.copy()
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        table[name] = table[name].astype(str).str.replace(r"^(?=[=+\-@\t\r'])", "'", regex=True)
+    write_text(path, table.to_csv(index=False, float_format="%.7g"))
 
 
 def check_format(content: Any, newest: int, source: object) -> None:

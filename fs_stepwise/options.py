@@ -45,7 +45,7 @@ SHARED = {
         -1, "The cohort: clients at work at once; -1 for all.", least=-1
     ),
     "federate.sample_client_rate": Key(-1.0, "The cohort as a share; takes precedence.", most=1),
-    "data.type": Key("toy", "`femnist`, `cifar10`, `digits`, `tabular` or `arrays`."),
+    "data.type": Key("toy", "`femnist`, `cifar10`, `digits`, `tabular`, `arrays` or `images`."),
     "data.file_path": Key("", "Local data. Nothing is downloaded when it is set."),
     "data.root": Key("data", "Where downloads are kept."),
     "data.splits": Key([0.8, 0.1, 0.1], "Shares of training, validation and test data."),

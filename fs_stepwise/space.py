@@ -157,6 +157,10 @@ def load_space(name: str) -> Space:
         raise StepwiseError(f"{path}: {error}") from error
 
 
+def given_space(space: Mapping[str, Any] | str | Path) -> Space:
+    return parse_space(space) if isinstance(space, Mapping) else load_space(str(space))
+
+
 def parse_space(content: Mapping[str, Any]) -> Space:
     if not content:
         raise StepwiseError("the search space is empty")

@@ -144,8 +144,10 @@ class Store:
         """Return `Report.alignment` for a job whose update is in the store."""
         if not job.against:
             return 0.0
-        pair = (self.vectors[number][: self.layout.trained] for number in (job.id, job.against))
-        return float(torch.cosine_similarity(*pair, dim=0).nan_to_num())
+        own, other = (
+            self.vectors[number][: self.layout.trained] for number in (job.id, job.against)
+        )
+        return float(torch.cosine_similarity(own, other, dim=0).nan_to_num())
 
     def _merge(self, job: Merge) -> None:
         base, weight = self.vectors[job.model], sum(job.weights)

@@ -1,3 +1,6 @@
+import functools
+import http.server
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,31 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the real data sets are not in ../shared/data")
     return SHARED
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """The address at which a loopback server offers `tmp_path`."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=str(tmp_path))
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def made_up_root(tmp_path_factory):
+    """A data root with a small stand-in for OpenML's task 10101."""
+    root, generator = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    x = generator.normal(size=(300, 4))
+    rows = [f"{','.join(map(str, row))},{'ab'[int(row[0] > row[1])]}" for row in x]
+    head = [f"@attribute v{n} numeric" for n in range(4)]
+    (root / "openml").mkdir()
+    (root / "openml" / "10101_blood-transfusion-service-center.arff").write_text(
+        "\n".join(["@relation r", *head, "@attribute class {a,b}", "@data", *rows])
+    )
+    return root
 
 
 def ragged_data(shape=(6,), classes=3, train=(23, 3, 17, 1, 40), val=(5, 0, 4, 2, 9), seed=0):

@@ -8,9 +8,9 @@ from fs_stepwise.federation.devices import Devices
 from fs_stepwise.federation.groups import Grouping, SpeedGroups
 from fs_stepwise.federation.jobs import Create, Drop, Evaluate, Merge, Population, Report, Train
 from fs_stepwise.federation.ledger import Ledger
-from fs_stepwise.policies.auto import Auto
+from fs_stepwise.optimisers import Problem
+from fs_stepwise.policies import make_policy
 from fs_stepwise.policies.fixed import Fixed
-from fs_stepwise.policies.paper import Paper
 from fs_stepwise.searchers import make_searcher
 from fs_stepwise.setting import LR, STEPS, Setting
 from fs_stepwise.space import Range, Space
@@ -74,7 +74,15 @@ class Parabola:
 
 
 def coordinator(
-    policy="fixed", clients=12, cohort=4, groups=1, budget=20, seed=0, sizes=None, space=SPACE
+    policy="fixed",
+    clients=12,
+    cohort=4,
+    groups=1,
+    budget=20,
+    seed=0,
+    sizes=None,
+    space=SPACE,
+    horizon=math.inf,
 ):
     population = Population(sizes or [20] * clients, [10] * clients, [10] * clients)
     if groups == 1:
@@ -82,14 +90,12 @@ def coordinator(
     else:
         grouping = SpeedGroups(population, cohort, seed, None if groups == "auto" else groups)
     if isinstance(policy, str):
-        tuners = {"auto": Auto, "paper": Paper}
-        base = Setting(lr=0.05)
-        policy = (
-            Fixed(base)
-            if policy == "fixed"
-            else tuners[policy](base, make_searcher("random", space, seed))
-        )
-    return Coordinator(policy, grouping, Ledger(budget, grouping.cohort), eval_freq=5)
+        base, searcher = Setting(lr=0.05), make_searcher("random", space, seed)
+        problem = Problem(space, seed, [min(budget, horizon)], budget)
+        policy = Fixed(base) if policy == "fixed" else make_policy(policy, base, searcher, problem)
+    return Coordinator(
+        policy, grouping, Ledger(budget, grouping.cohort, horizon=horizon), eval_freq=5
+    )
 
 
 def simulate(run, slowness=None, centres=None, backend=None, **devices):

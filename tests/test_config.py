@@ -130,7 +130,7 @@ def test_link_is_repeatable_can_be_undone_and_keeps_edits(tmp_path, capsys):
         return {path: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
 
     assert main(["link", str(tmp_path)]) == 0
-    assert len(files()) == 1 + len(presets())
+    assert len(files()) == 1 + len(presets("**/*.yaml"))
     edited = tmp_path / "yaml" / "digits_stepwise.yaml"
     edited.write_text(edited.read_text().replace("seed: 1", "seed: 9"))
     before = files()

@@ -1,9 +1,6 @@
 """Readers, partitions and downloads."""
 
-import functools
-import http.server
 import json
-import threading
 import zipfile
 
 import numpy as np
@@ -187,25 +184,21 @@ def test_bad_arrays_are_refused(arrays, message, tmp_path):
         load_data(Source("arrays", str(path), clients=2))
 
 
-def test_femnist_is_downloaded_checked_and_cached(tmp_path, monkeypatch):
+def test_femnist_is_downloaded_checked_and_cached(tmp_path, served, monkeypatch):
     archive = tmp_path / "all.zip"
     with zipfile.ZipFile(archive, "w") as file:
         file.writestr("all_data/0.json", leaf_shard("abc"))
     whole = archive.read_bytes()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=str(tmp_path))
     source = Source("femnist", root=str(tmp_path / "cache"))
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(femnist, "URL", f"http://127.0.0.1:{server.server_port}/all.zip")
-        for damaged in (whole[:2000], whole.replace(b"0.5", b"0.6")):
-            archive.write_bytes(damaged)
-            with pytest.raises(StepwiseError, match="cannot get FEMNIST"):
-                load_data(source)
-            assert not list((tmp_path / "cache" / "femnist").iterdir())
-        archive.write_bytes(whole)
-        downloaded = load_data(source)
-        server.shutdown()
+    monkeypatch.setattr(femnist, "URL", f"{served}/all.zip")
+    for damaged in (whole[:2000], whole.replace(b"0.5", b"0.6")):
+        archive.write_bytes(damaged)
+        with pytest.raises(StepwiseError, match="cannot get FEMNIST"):
+            load_data(source)
+        assert not list((tmp_path / "cache" / "femnist").iterdir())
+    archive.write_bytes(whole)
+    downloaded = load_data(source)
+    archive.unlink()
     assert downloaded.counts.sum() == 30
     assert load_data(source).fingerprints == downloaded.fingerprints
 

@@ -1,14 +1,16 @@
 """The policies' decisions, on a parabola."""
 
+import random
 import statistics
 
 import pytest
 from simulated import SPACE, Parabola, coordinator, simulate, trains
 
 from fs_stepwise.federation.devices import slowness
-from fs_stepwise.federation.jobs import Evaluate, Train
+from fs_stepwise.federation.jobs import Evaluate, Merge, Train
+from fs_stepwise.options import RIVALS
 from fs_stepwise.policies.paper import LATEST_ROUNDS, blend
-from fs_stepwise.setting import LR
+from fs_stepwise.setting import LR, PARTICIPATION
 from fs_stepwise.space import Choices, Space
 
 
@@ -127,3 +129,49 @@ def test_one_faulty_client_that_works_alone_cannot_drive_the_rate_down(fault):
     assert sum(job.clients == (0,) for job in trains(backend)) > 10
     assert "undo" not in [event["event"] for event in events]
     assert abs(backend.values[run.referee.best.id]) < 1e-3
+
+
+@pytest.mark.parametrize("policy", RIVALS)
+@pytest.mark.parametrize("budget", [1, 2, 5, 120])
+def test_rivals_keep_the_budget_and_the_space(policy, budget):
+    run = coordinator(policy, budget=budget, horizon=min(budget, 30), seed=2)
+    backend, _ = simulate(run)
+    assert 0.7 * budget - 1 <= run.ledger.rounds <= budget
+    assert all(job.setting.lr in SPACE[LR] for job in trains(backend))
+    assert run.referee.best.step <= 30
+    assert budget < 100 or abs(backend.values[run.referee.best.id]) < 3
+
+
+@pytest.mark.parametrize("policy", ["auto", "paper", "fixed"])
+@pytest.mark.parametrize("budget", [15, 70])
+def test_no_model_outlives_the_horizon(policy, budget):
+    run = coordinator(policy, budget=budget, horizon=10)
+    backend, _ = simulate(run)
+    ages = {}
+    for job in backend.jobs:
+        if isinstance(job, Merge):
+            ages[job.id] = ages.get(job.model, 0) + 1
+    assert max(ages.values()) == 10
+
+
+def test_the_cohort_size_can_be_tuned_and_is_charged():
+    space = Space({LR: Choices((0.1,)), PARTICIPATION: Choices((0.25, 0.5, 1.0))})
+    run = coordinator("halving", cohort=8, budget=60, space=space)
+    jobs = trains(simulate(run)[0])
+    assert {(job.setting.participation, len(job.clients)) for job in jobs} == {
+        (0.25, 2),
+        (0.5, 4),
+        (1, 8),
+    }
+    assert run.ledger.uploads == sum(len(job.clients) for job in jobs)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_rate_does_not_collapse_on_a_noisy_quadratic(seed):
+    """At the noise floor a lower rate always looks better, so a greedy tuner would end at 1e-4."""
+    noise = random.Random(seed)
+    run = coordinator("auto", clients=60, cohort=3, budget=300, seed=seed)
+    backend, _ = simulate(run, centres=[noise.gauss(0, 3) for _ in range(60)])
+    rates = [job.setting.lr for job in trains(backend)]
+    assert rates[int(0.7 * len(rates)) - 5] > 0.005
+    assert run.policy.setting.lr > 0.01

@@ -127,9 +127,8 @@ class Benchmark:
             dimension = self.space[KEYS[name]]
             inside = name in given and dimension.lower <= given[name] <= dimension.upper
             if name not in given or not (inside or self.mode == "raw"):
-                raise StepwiseError(
-                    f"{name} is {given.get(name)}; it must be from {dimension.lower} to {dimension.upper}"
-                )
+                bounds = f"{dimension.lower} to {dimension.upper}"
+                raise StepwiseError(f"{name} is {given.get(name)}; it must be from {bounds}")
         if self.mode == "surrogate":
             return self._surrogate(rate).predict(given)
         from fs_stepwise.bench.build import train_rows  # torch is slow to import

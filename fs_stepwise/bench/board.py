@@ -16,7 +16,7 @@ from tqdm import tqdm
 from fs_stepwise.bench.contest import Contest, Row, Rules, budget_rounds, fingerprint, run_contest
 from fs_stepwise.bench.entrants import find_entrants
 from fs_stepwise.errors import StepwiseError
-from fs_stepwise.files import check_format, check_same, read_text, write_text
+from fs_stepwise.files import check_same, read_json, write_csv, write_text
 from fs_stepwise.trials.parallel import parallel_map
 
 FORMAT = 1
@@ -24,8 +24,6 @@ BOARD, RUNS = "board.json", "runs.csv"
 MAX_SEEDS = 1000
 _KEY = ["task", "optimizer", "seed", "budget"]
 _TEXT = ["task", "optimizer", "budget", "curve", "error", "version"]
-# A spreadsheet would run text that begins so.
-_FORMULA = r"[=+\-@\t\r']"
 
 
 def run_board(
@@ -80,12 +78,7 @@ def run_board(
 
 
 def read_board(folder: Path) -> dict[str, Any]:
-    try:
-        board: dict[str, Any] = json.loads(read_text(folder / BOARD, 1 << 20))
-    except (ValueError, RecursionError) as error:
-        raise StepwiseError(f"{folder / BOARD} is damaged: {error}") from error
-    check_format(board, FORMAT, folder / BOARD)
-    return board
+    return read_json(folder / BOARD, FORMAT)
 
 
 def read_runs(folder: Path) -> pd.DataFrame:
@@ -102,15 +95,6 @@ def read_runs(folder: Path) -> pd.DataFrame:
     except (ValueError, KeyError) as error:
         raise StepwiseError(f"{folder / RUNS} is damaged: {error}") from error
     return runs
-
-
-def write_csv(path: Path, table: pd.DataFrame) -> None:
-    texts = {
-        name: table[name].mask(table[name].str.match(_FORMULA), "'" + table[name])
-        for name in _TEXT
-        if name in table
-    }
-    write_text(path, table.assign(**texts).to_csv(index=False, float_format="%.7g"))
 
 
 def _add_runs(folder: Path, rows: list[Row]) -> None:

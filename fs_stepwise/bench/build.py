@@ -87,7 +87,7 @@ def _values(row: Row) -> dict[str, float]:
 def _shards(task: BenchTask, engines: Engines) -> Iterator[list[Row]]:
     """Rows that take the same local steps are neighbours, so that they stack without padding."""
     axes = {**task.grid(), RATE: task.size.rates, SEED: range(1, task.size.seeds + 1)}
-    rows = [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
+    rows: list[Row] = [dict(zip(axes, values)) for values in itertools.product(*axes.values())]
     rows.sort(key=lambda row: [row.get(name, 0) for name in ("hidden", "layer", "batch", "step")])
     for shape, alike in itertools.groupby(rows, lambda row: shape_of(_values(row))):
         yield from shards_of(list(alike), engines[shape])

@@ -46,11 +46,11 @@ def _table(task: BenchTask, root: Path) -> FederatedData:
 def _images(task: BenchTask, root: Path) -> FederatedData:
     folder = root / task.data
     if any(folder.glob("*.npz")):
-        x, y, writers, held_out = arrays.read_arrays(folder)
+        x, y, writers, held_out, _ = arrays.read_arrays(folder)
     elif task.data == "femnist":
-        x, y, writers, held_out = fetch_femnist(root)
+        x, y, writers, held_out, _ = fetch_femnist(root)
     else:
-        x, y, writers, held_out = arrays.read_cifar10(root, download=True)
+        x, y, writers, held_out, _ = arrays.read_cifar10(root, download=True)
     y = y.astype(int)
     if writers is None:
         owners, shares = np.zeros(len(y), int), (0.8, 0.2, 0.0)
@@ -61,7 +61,7 @@ def _images(task: BenchTask, root: Path) -> FederatedData:
     kept = _sampled(task, split)
     rows, split = rows[kept], split[kept]
     client = _lda(task, y[rows], split) if writers is None else owners[rows]
-    pixels = x[rows, None] if x.ndim == 3 else x[rows].transpose(0, 3, 1, 2)
+    pixels = arrays.channels_first(x[rows])
     scaled = (np.ascontiguousarray(pixels, np.float32) / 255 - 0.1307) / 0.3081
     return FederatedData.assemble(scaled, y[rows], split, client, task.classes, {})
 

@@ -9,11 +9,10 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fs_stepwise.errors import StepwiseError, choose, described
 from fs_stepwise.keys import digest
-from fs_stepwise.optimisers import Optimiser
 from fs_stepwise.optimisers.whole import searching
 
 ENTRY_POINTS = "fs_stepwise.optimizers"
@@ -53,25 +52,20 @@ class Entrant(NamedTuple):
         """Return the policy's searcher, or nothing if it is an optimiser."""
         return _POLICIES.get(self.name, "") if mode == "raw" else ""
 
-    def optimiser(self) -> Optimiser:
-        found: Optimiser
+    def optimiser(self) -> Any:
         if self.name in _SEARCHERS:
             return partial(searching, *_SEARCHERS[self.name])
         if self.name in _MODULES:
             module, function = _MODULES[self.name].split(".")
-            found = getattr(importlib.import_module(f"fs_stepwise.optimisers.{module}"), function)
-            return found
+            return getattr(importlib.import_module(f"fs_stepwise.optimisers.{module}"), function)
         try:
-            found = (
-                runpy.run_path(self.file)["optimise"]
-                if self.file
-                else _installed()[self.name].load()
-            )
+            if self.file:
+                return runpy.run_path(self.file)["optimise"]
+            return _installed()[self.name].load()
         except Exception as error:  # it is anyone's code
             raise StepwiseError(
                 f"cannot load `optimise` from {self.file or self.name}: {described(error)}"
             ) from error
-        return found
 
     def version(self) -> str:
         """Return what tells one edit of a user's file from another."""
@@ -84,7 +78,7 @@ def find_entrants(names: Sequence[str], mode: str) -> list[Entrant]:
     able = own if mode == "raw" else [*_SEARCHERS, *_MODULES]
     groups = {"quick": QUICK, "all": [name for name in able if name not in _OPTIONAL]}
     entrants: dict[str, Entrant] = {}
-    for name in (each.strip() for name in names for each in groups.get(name.lower(), [name])):
+    for name in (each.strip() for given in names for each in groups.get(given.lower(), [given])):
         if name.endswith(".py"):
             entrant = Entrant(Path(name).stem, str(Path(name).resolve()))
             if entrant.name in own or entrants.get(entrant.name, entrant) != entrant:

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from fs_stepwise.bench import ranking
-from fs_stepwise.bench.board import read_board, read_runs, write_csv
-from fs_stepwise.files import write_text
+from fs_stepwise.bench.board import read_board, read_runs
+from fs_stepwise.files import write_csv, write_text
 from fs_stepwise.report import markup, ranks
 
 
@@ -49,12 +49,17 @@ def publish(folder: Path) -> str:
 
 def _about(board: Mapping[str, Any]) -> str:
     rules = board["rules"]
+    facts = [
+        f"{len(board['tasks'])} tasks",
+        f"seeds 1 to {board['seeds']}",
+        "FedOpt" if rules["algorithm"] == "opt" else "FedAvg",
+        f"sample rate {rules['sample_rate']}",
+        *[f"profile {rules['profile']}"] * (rules["mode"] == "raw"),
+    ]
     return (
-        f"{len(board['tasks'])} tasks, seeds 1 to {board['seeds']}, "
-        f"{'FedOpt' if rules['algorithm'] == 'opt' else 'FedAvg'}, sample rate {rules['sample_rate']}"
-        f"{', profile ' + rules['profile'] if rules['mode'] == 'raw' else ''}. Budgets are in "
-        f"{board['rank_by']}, and paused trials {rules['charge']}. Optimisers are ranked on each task "
-        "and seed by validation loss; lower is better. ± gives a 95% confidence interval over tasks."
+        f"{', '.join(facts)}. Budgets limit {board['rank_by']}, and paused trials "
+        f"{rules['charge']}. Optimisers are ranked on each task and seed by validation loss; "
+        "lower is better. ± gives a 95% confidence interval over tasks."
     )
 
 

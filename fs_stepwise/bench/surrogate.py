@@ -1,4 +1,4 @@
-"""A Gaussian process over settings that predicts whole curves. It is fitted to a table when used."""
+"""A Gaussian process over settings that predicts whole curves. It is fitted at first use."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Surrogate:
         return curves
 
     def _features(self, settings: Mapping[str, Any]) -> NDArray[np.float64]:
-        """Return each value's place on its axis, and how far a round moves and decays the weights."""
+        """Return each value's place on its axis, and how far a round moves and decays a model."""
         value = {name: np.asarray(column, float) for name, column in settings.items()}
         places = [
             np.interp(np.log(value[name] + 1e-9), np.log(np.add(axis, 1e-9)), range(len(axis)))

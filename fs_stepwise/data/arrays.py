@@ -6,12 +6,13 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fs_stepwise.data import images
 from fs_stepwise.data.dataset import MAX_CLASSES, Array, Samples
 from fs_stepwise.errors import StepwiseError, require
 
@@ -20,7 +21,7 @@ DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 
 
 def read_arrays(path: Path) -> Samples:
-    """Read an `.npz`, a LEAF shard, or a folder that holds either kind."""
+    """Read an `.npz`, a LEAF shard, or a folder that holds either kind or images."""
     if path.is_file():
         return (
             read_leaf([(str(path), path.read_bytes())])
@@ -37,11 +38,13 @@ def read_arrays(path: Path) -> Samples:
     if len(archives) > 1:
         raise StepwiseError(f"{path} holds several .npz files ({', '.join(archives)}); name one")
     if archives:
-        return read_npz(*archives.values())
+        return read_npz(archives.popitem()[1])
+    if files := images.image_files(path):
+        return images.read_image_folder(path, files)
     return read_leaf((str(file), file.read_bytes()) for file in _leaf_shards(path))
 
 
-def read_npz(path: Path) -> Samples:
+def read_npz(path: Path, labelled: bool = True) -> Samples:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
@@ -50,6 +53,9 @@ def read_npz(path: Path) -> Samples:
                 )
         with np.load(path, allow_pickle=False) as content:
             names = {name.lower(): name for name in content.files}
+            if "x" in names and not labelled:
+                x = content[names["x"]]
+                return _checked(Samples(x, np.zeros(x.shape[:1])), path)
             if not {"x", "y"} <= names.keys():
                 raise StepwiseError(
                     f"{path} must hold arrays x and y; it has {', '.join(content.files)}"
@@ -67,7 +73,7 @@ def read_npz(path: Path) -> Samples:
 
 def read_leaf(shards: Iterable[tuple[str, bytes]]) -> Samples:
     """Read LEAF's JSON. Its pixels, from 0 to 1 or from 0 to 255, become 0 to 255."""
-    images, labels, writers = [], [], []
+    blocks, labels, writers = [], [], []
     source = ""
     for source, content in shards:
         try:
@@ -80,18 +86,18 @@ def read_leaf(shards: Iterable[tuple[str, bytes]]) -> Samples:
                 if not (x.min() >= 0 and x.max() <= 255):
                     raise ValueError(f"writer {writer} has pixels outside 0 to 255")
                 pixels = np.rint(x * 255 if x.max() <= 1 else x).astype(np.uint8)
-                images.append(pixels.reshape(len(user["y"]), side, side))
+                blocks.append(pixels.reshape(len(user["y"]), side, side))
                 labels += user["y"]
                 writers += [writer] * len(x)
         except (*DAMAGE, KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
             raise StepwiseError(
                 f"{source} is damaged or is not a LEAF image file: {error!r}"
             ) from error
-    if len({block.shape[1] for block in images}) != 1:
+    if len({block.shape[1] for block in blocks}) != 1:
         raise StepwiseError(
             f"the LEAF files up to {source} hold no images, or images of several sizes"
         )
-    return _checked(Samples(np.concatenate(images), np.array(labels), np.array(writers)), source)
+    return _checked(Samples(np.concatenate(blocks), np.array(labels), np.array(writers)), source)
 
 
 def read_cifar10(root: Path, download: bool) -> Samples:
@@ -111,12 +117,15 @@ def read_digits() -> Samples:
     return Samples(digits.images, digits.target)
 
 
+def channels_first(x: Array) -> Array:
+    if x.ndim == 3:
+        return x[:, None]
+    return x.transpose(0, 3, 1, 2) if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1] else x
+
+
 def standardise(x: Array, train: Array) -> tuple[Array, dict[str, Any]]:
     """Scale by the training samples: each feature of a vector, each channel of an image."""
-    if x.ndim == 3:
-        x = x[:, None]
-    elif x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
-        x = x.transpose(0, 3, 1, 2)
+    x = channels_first(x)
     axes = (0, *range(2, x.ndim))
     blocks = np.array_split(np.flatnonzero(train), 1 + x.size // 2**22)
     count = train.sum() * math.prod(x.shape[2:])
@@ -125,10 +134,16 @@ def standardise(x: Array, train: Array) -> tuple[Array, dict[str, Any]]:
         sum(np.square(x[rows] - mean).sum(axes, keepdims=True) for rows in blocks) / count
     )
     spread[spread == 0] = 1
+    scaling = {"shape": x.shape[1:], "mean": mean.ravel().tolist(), "std": spread.ravel().tolist()}
+    return scale(x, scaling), scaling
+
+
+def scale(x: Array, scaling: Mapping[str, Any]) -> Array:
+    shape = (-1, *[1] * (x.ndim - 2))
     scaled = x.astype(np.float32, order="C")
-    scaled -= mean.astype(np.float32)
-    scaled /= spread.astype(np.float32)
-    return scaled, {"mean": mean.ravel().tolist(), "std": spread.ravel().tolist()}
+    scaled -= np.array(scaling["mean"], np.float32).reshape(shape)
+    scaled /= np.array(scaling["std"], np.float32).reshape(shape)
+    return scaled
 
 
 def class_numbers(y: Array) -> tuple[Array, int]:
@@ -145,7 +160,7 @@ def _leaf_shards(folder: Path) -> list[Path]:
             return files
     files = sorted(folder.glob("*.json"))
     if not files:
-        raise StepwiseError(f"{folder} holds no .npz file and no LEAF .json file")
+        raise StepwiseError(f"{folder} holds no .npz file, no image and no LEAF .json file")
     return files
 
 
@@ -164,7 +179,7 @@ def _with_test(train: Samples, test: Samples) -> Samples:
 
 
 def _checked(samples: Samples, source: object) -> Samples:
-    x, y, owners, _ = samples
+    x, y, owners, *_ = samples
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if not 2 <= x.ndim <= 4 or not x.size or y.shape != (len(x),):
         raise StepwiseError(

@@ -28,6 +28,8 @@ class Samples(NamedTuple):
     """Each sample's writer or client, if the source says."""
     held_out: Array | None = None
     """Which samples the source keeps for testing, if it says."""
+    names: list[str] | None = None
+    """The classes' names, if it says."""
 
 
 @dataclass(frozen=True)

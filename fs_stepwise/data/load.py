@@ -13,7 +13,7 @@ from fs_stepwise.data import arrays, partition
 from fs_stepwise.data.dataset import Array, FederatedData, Samples
 from fs_stepwise.errors import StepwiseError, choose
 
-DATA_TYPES = ("femnist", "cifar10", "digits", "tabular", "arrays")
+DATA_TYPES = ("femnist", "cifar10", "digits", "tabular", "arrays", "images")
 DEFAULT_CLIENTS = 5
 
 
@@ -41,7 +41,7 @@ def load_data(source: Source) -> FederatedData:
     if source.path and (kind == "digits" or not path.exists()):
         cause = "is not used by data.type digits" if kind == "digits" else "does not exist"
         raise StepwiseError(f"data.file_path {source.path!r} {cause}")
-    if not source.path and kind in ("tabular", "arrays"):
+    if not source.path and kind in ("tabular", "arrays", "images"):
         raise StepwiseError(f"data.type {kind} needs data.file_path")
     if kind == "tabular" and path.suffix.lower() != ".npz":
         return _load_table(path, source)
@@ -60,20 +60,14 @@ def load_data(source: Source) -> FederatedData:
     y, classes = (samples.y, 0) if source.regression else arrays.class_numbers(samples.y)
     rows, split, client = divide(samples._replace(y=y), source)
     x, scaling = arrays.standardise(samples.x[rows], split == 0)
+    scaling["label"] = {"classes": samples.names or list(range(classes))}
     data = FederatedData.assemble(x, y[rows], split, client, classes, scaling)
     return dataclasses.replace(data, x=data.x.reshape(len(x), -1)) if source.flat else data
 
 
 def divide(samples: Samples, source: Source) -> tuple[Array, Array, Array]:
     """Return the rows to use, and each one's split and client."""
-    shares = source.splits
-    if (
-        len(shares) != 3
-        or min(shares) < 0
-        or not shares[0]
-        or not math.isclose(sum(shares), 1, abs_tol=0.011)
-    ):
-        raise StepwiseError(f"data.splits is {list(shares)}; give three shares that add up to 1")
+    shares = checked_shares(source)
     default = "writer" if samples.owners is not None else "iid" if source.regression else "lda"
     splitter = choose("data.splitter", source.splitter or default, ("writer", "lda", "iid"))
     owners = np.zeros(len(samples.y), int)
@@ -104,16 +98,28 @@ def divide(samples: Samples, source: Source) -> tuple[Array, Array, Array]:
     )
 
 
+def checked_shares(source: Source) -> tuple[float, ...]:
+    shares = source.splits
+    if (
+        len(shares) != 3
+        or min(shares) < 0
+        or not shares[0]
+        or not math.isclose(sum(shares), 1, abs_tol=0.011)
+    ):
+        raise StepwiseError(f"data.splits is {list(shares)}; give three shares that add up to 1")
+    return shares
+
+
 def _load_table(path: Path, source: Source) -> FederatedData:
     from fs_stepwise.data import tables  # pandas is slow to import
 
-    samples, label = tables.table_samples(
-        tables.read_table(path), source.label, source.client_column
-    )
+    table = tables.read_table(path)
+    samples, label = tables.table_samples(table, source.label, source.client_column)
     y = samples.y
     target: dict[str, Any] = {"name": label}
     if not source.regression:
-        y, target["classes"] = tables.number_classes(y, label)
+        y, first = tables.number_classes(y, label)
+        target["classes"] = tables.spellings(table[label].iloc[first])
     elif y.dtype.kind != "f" or not np.isfinite(y).all():
         raise StepwiseError(
             f"column {label!r} is not all numbers, so set criterion.type CrossEntropyLoss"

@@ -51,8 +51,9 @@ def table_samples(table: pd.DataFrame, label: str, client: str) -> tuple[Samples
     return Samples(features, _comparable(table[label]).to_numpy(), owners), label
 
 
-def number_classes(y: Array, label: str) -> tuple[Array, list[Any]]:
-    names, numbers = np.unique(y, return_inverse=True)
+def number_classes(y: Array, label: str) -> tuple[Array, Array]:
+    """Return each row's class, and each class's first row."""
+    names, first, numbers = np.unique(y, True, True)
     fractional = y.dtype.kind == "f" and bool((y % 1).any())
     if len(names) < 2:
         raise StepwiseError(
@@ -63,7 +64,14 @@ def number_classes(y: Array, label: str) -> tuple[Array, list[Any]]:
             f"the label column {label!r} has {len(names)} values in {len(y)} rows; name another "
             "with stepwise.data.label, or set criterion.type MSELoss for regression"
         )
-    return numbers, names.tolist()
+    return numbers, first
+
+
+def spellings(labels: pd.Series) -> list[Any]:
+    """Return labels as they were written, for JSON."""
+    if pd.api.types.is_float_dtype(labels) and not (labels % 1).any():
+        labels = labels.astype(int)
+    return list(labels.tolist() if labels.dtype.kind in "biuf" else labels.astype(str).str.strip())
 
 
 def fit_columns(train: pd.DataFrame) -> list[dict[str, Any]]:
@@ -93,10 +101,17 @@ def encode_columns(table: pd.DataFrame, columns: list[Mapping[str, Any]]) -> Arr
     for column, start in zip(columns, np.cumsum([0, *widths])):
         values = _comparable(table[column["name"]])
         if "categories" in column:
+            if values.dtype.kind == "f":  # new rows in which this column happens to look numeric
+                values = values.map("{:.15g}".format)
             codes = pd.Index(column["categories"], dtype=object).get_indexer(pd.Index(values))
             x[codes >= 0, start + codes[codes >= 0]] = 1
         else:
-            scaled = (values.to_numpy(float) - column["mean"]) / column["std"]
+            try:
+                scaled = (values.to_numpy(float) - column["mean"]) / column["std"]
+            except (TypeError, ValueError) as error:
+                raise StepwiseError(
+                    f"column {column['name']!r} must hold numbers: {error}"
+                ) from error
             x[:, start] = np.nan_to_num(scaled, nan=0.0, posinf=0.0, neginf=0.0)
     return x
 

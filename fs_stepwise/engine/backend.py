@@ -210,7 +210,8 @@ def _learner(task: Task, model: nn.Module) -> Learner:
         from fs_stepwise.engine.graph import GraphLearner  # scipy is slow to import
 
         return GraphLearner(task, model)
-    dense = task.data.x.ndim == 2 and task.precision != "bfloat16"
+    usual = not (task.criterion or task.metric) and task.data.y.size == len(task.data.y)
+    dense = usual and task.data.x.ndim == 2 and task.precision != "bfloat16"
     if (
         task.fast
         and dense

@@ -37,7 +37,7 @@ class SerialLearner(Learner):
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__(task, model)
         self._model = model
-        self.threaded = task.fast and layers_of(model) is not None
+        self.threaded = task.fast and layers_of(model) is not None and not task.criterion
         self._local = threading.local()
         self._spare: queue.SimpleQueue[Tensor] = queue.SimpleQueue()  # fresh pages are slow
         self._threads = 1
@@ -56,12 +56,14 @@ class SerialLearner(Learner):
             self._spare.put(trained.updates[0])
 
     def evaluate(self, models: Sequence[Tensor], rows: Tensor) -> Iterator[tuple[int, int, Tensor]]:
+        size = max(1, len(rows)) if self.task.metric else EVAL_BLOCK  # it may not add up over parts
+
         def run(block: tuple[int, int]) -> tuple[int, int, Tensor]:
             model, first = block
             worker = self._worker(models[model])
-            return model, first, self._scores(worker, rows[first : first + EVAL_BLOCK]).unsqueeze(0)
+            return model, first, self._scores(worker, rows[first : first + size]).unsqueeze(0)
 
-        firsts = range(0, len(rows), EVAL_BLOCK)
+        firsts = range(0, len(rows), size)
         return self._map(run, [(model, first) for model in range(len(models)) for first in firsts])
 
     def zeros(self, jobs: int) -> list[Tensor]:
@@ -94,12 +96,14 @@ class SerialLearner(Learner):
     def _scores(self, worker: Worker, rows: Tensor) -> Tensor:
         blocks = (block.split(EVAL_BATCH) for block in rows.split(EVAL_BLOCK))
         outputs = torch.cat([worker.predict(self.x[batch] for batch in block) for block in blocks])
-        y = self.y[rows]
-        losses = self.task.loss(outputs, y, reduction="none")
-        hits = (
-            outputs.argmax(1) == y if self.task.data.classes else torch.full_like(losses, math.nan)
+        if not (self.task.criterion or self.task.metric):
+            return self.task.scores(outputs, self.y[rows])
+        # A user's measure returns a mean, so it must see one client's samples at a time.
+        owners = torch.bucketize(rows, self.tensor(self.task.data.starts.ravel()), right=True)
+        sizes = owners.unique_consecutive(return_counts=True)[1].tolist()
+        return torch.cat(
+            list(map(self.task.scores, outputs.split(sizes), self.y[rows].split(sizes))), 1
         )
-        return torch.stack([losses, hits.float()])
 
     def _worker(self, weights: Tensor) -> Worker:
         if not hasattr(self._local, "worker"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from fs_stepwise.data.dataset import FederatedData
 from fs_stepwise.engine.batches import Batches, Lane, plan_batches
 from fs_stepwise.weights import Layout
+
+Measure = Callable[[Tensor, Tensor], Any]
 
 
 class Optimiser(NamedTuple):
@@ -50,11 +53,40 @@ class Task:
     """0 for as many as torch would use."""
     fast: bool = True
     """False forces the plain path, against which the fast ones are tested."""
+    criterion: Measure | None = None
+    """By default cross-entropy, or the squared error if there are no classes."""
+    metric: Measure | None = None
+    """By default accuracy."""
+    pretrained: bool = False
+    """Whether `make_model` always gives the same weights."""
 
     def loss(self, outputs: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+        if self.criterion:
+            return self.criterion(self._fitted(outputs, targets), targets).mean()  # type: ignore[no-any-return]
         if self.data.classes:
             return F.cross_entropy(outputs, targets, reduction=reduction)
         return F.mse_loss(outputs.view_as(targets), targets, reduction=reduction)
+
+    def scores(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return [loss or metric, sample]. A user's own measure gives each sample the mean."""
+        losses = self.loss(outputs, targets, reduction="none")
+        hits = torch.tensor(math.nan)
+        if self.metric:
+            hits = (
+                torch.as_tensor(self.metric(self._fitted(outputs, targets), targets)).float().mean()
+            )
+        elif self.data.classes and outputs.dim() > targets.dim() and outputs.shape[1] > 1:
+            hits = (outputs.argmax(1) == targets).float()
+        each = (
+            v.reshape(len(v), -1).mean(1) if v.dim() else v.expand(len(targets))
+            for v in (losses, hits)
+        )
+        return torch.stack([values.to(outputs.device) for values in each])
+
+    @staticmethod
+    def _fitted(outputs: Tensor, targets: Tensor) -> Tensor:
+        """A column of outputs would be broadcast against a row of targets, silently and wrongly."""
+        return outputs.view_as(targets) if outputs.numel() == targets.numel() else outputs
 
 
 class Trained(NamedTuple):

@@ -22,7 +22,7 @@ RUNG_SHARE = 0.2
 # A challenger is paused if the leader did better in this share of its rounds. Short runs favour
 # whatever starts fast, so it must be well behind.
 PACE = 0.5
-# One challenger in so many is the searcher's, and all are once the best trial has met its neighbours.
+# One challenger in so many is the searcher's, as are all once the best has met its neighbours.
 PROPOSAL_EVERY = 6
 # Neighbours are a whole move away, and then half of one.
 SIZES = (1.0, 0.5)

@@ -16,7 +16,7 @@ POPULATION = 20
 
 
 class _Unlogged(library.DEHB):  # type: ignore[name-defined]
-    """Each instance would add a log file to a logger that the process shares, and never close it."""
+    """Each instance would add a log file to the process's logger, and never close it."""
 
     def _setup_logger(self, arguments: dict[str, object]) -> None:
         self.output_path, self.log_filename = arguments["output_path"], ""
@@ -44,7 +44,7 @@ def dehb(problem: Problem) -> Search:
 
 
 def de(problem: Problem) -> Search:
-    """The library has no ask and tell for this one, so its operators are called in its own order."""
+    """The library has no ask and tell for this one, so its operators are called directly."""
     with tempfile.TemporaryDirectory() as folder:
         tuner = library.DE(
             dimensions=len(problem.space),

@@ -23,8 +23,12 @@ logging.getLogger("smac").setLevel(logging.ERROR)
 FIRST_DESIGN = 3
 # The facade's own forest, but without room for a million leaves, which takes 60 ms a tree to clear.
 _FOREST = {
-    "log_y": True, "ratio_features": 1.0, "min_samples_split": 2, "min_samples_leaf": 1,
-    "max_leaf_nodes": 4096, "n_jobs": 1,
+    "log_y": True,
+    "ratio_features": 1.0,
+    "min_samples_split": 2,
+    "min_samples_leaf": 1,
+    "max_leaf_nodes": 4096,
+    "n_jobs": 1,
 }
 
 

@@ -69,7 +69,7 @@ def _whole_runs(config: Any, evaluate: Callable[..., Any]) -> dict[str, Any]:
     searcher = make_searcher(config.hpo.scheduler, space, config.seed, config.stepwise.algorithm)
     config.stepwise.algorithm = ""
     config.assert_cfg()  # this sets `larger_better` by the metric
-    sign, trials = -1 if config.hpo.larger_better else 1, []
+    sign, trials = -1 if config.hpo.larger_better else 1, list[dict[str, Any]]()
     for _, point in zip(range(config.hpo.init_cand_num), iter(searcher.ask, None)):
         values = {
             key: listed[key][int(point[key])] if key in listed else point[key] for key in point

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from fs_stepwise.federation.turn import Policy
@@ -19,7 +20,11 @@ from fs_stepwise.policies.trials import Trials
 from fs_stepwise.searchers import Searcher
 from fs_stepwise.setting import Setting
 
-_OWN = {"auto": Auto, "paper": Paper, "fedpop": FedPop}
+_OWN: dict[str, Callable[[Setting, Searcher], Policy]] = {
+    "auto": Auto,
+    "paper": Paper,
+    "fedpop": FedPop,
+}
 # What picks the trials, and how each of them trains.
 _WRAPPED = {
     "auto": (climb, Annealed),  # when the budget pays for two models of the greatest length
@@ -37,7 +42,6 @@ def make_policy(
 ) -> Policy:
     """Return one of the policies that search."""
     if name in _OWN and not (name == "auto" and problem.budget >= 2 * problem.top):
-        policy: Policy = _OWN[name](base, searcher)
-        return policy
+        return _OWN[name](base, searcher)
     optimiser, course = _WRAPPED[name]
     return Trials(base, partial(optimiser, searcher=searcher), problem, course, resumes)

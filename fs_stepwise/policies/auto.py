@@ -151,7 +151,7 @@ class Auto(Policy):
         )
 
     def _has_stalled(self, turn: Turn) -> bool:
-        """Gentler training looks better at once and loses later, so none is tried while all is well."""
+        """Gentler training looks better at once and loses later, so a falling loss is let be."""
         if not self._stalled:
             falling = self._guard.gain_since_asked() >= STALLED
             self._stalled = (

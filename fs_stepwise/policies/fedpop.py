@@ -59,7 +59,7 @@ class Member(PerClient):
         return moved
 
     def score(self) -> float:
-        """Return the mean of the losses since the last step among runs, later ones counting more."""
+        """Return the mean loss since the last step among runs, later rounds counting more."""
         weights = [1 / age for age in range(len(self.losses), 0, -1)]
         return sum(w * loss for w, loss in zip(weights, self.losses)) / (sum(weights) or 1)
 

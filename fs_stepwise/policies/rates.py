@@ -1,4 +1,4 @@
-"""Courses that move the learning rate: `auto`'s annealing, cosine decay and a hypergradient rule."""
+"""Courses that move the rate: `auto`'s annealing, cosine decay and a hypergradient rule."""
 
 from __future__ import annotations
 

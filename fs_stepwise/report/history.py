@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fs_stepwise.federation.schedule import ancestry
+from fs_stepwise.setting import FIELDS
 
 
 class Round(NamedTuple):
@@ -27,12 +28,14 @@ class History:
         for event in events:
             by_kind.setdefault(event["event"], []).append(event)
         self.header = by_kind["start"][0]
+        self.space = self.header["identity"]["stepwise.space"]
         self.evaluations = by_kind.get("evaluation", [])
         self.faults = Counter(fault["kind"] for fault in by_kind.get("fault", ()))
         self.undone = len(by_kind.get("undo", ()))
         jobs = {
             job["id"]: job for kind in ("create", "train", "merge") for job in by_kind.get(kind, ())
         }
+        self._jobs = jobs
         final = [entry for entry in self.evaluations if best_round in (None, entry["rounds"])][-1:]
         line = ancestry(jobs, final[0]["model"]) if final else []
         kept = {update for merge in line for update in merge.get("updates", ())}
@@ -54,6 +57,11 @@ class History:
         ]
         self.client_losses = [loss for row in rows for loss in row if loss is not None]
         """The final model's validation loss on each client."""
+
+    def values_of(self, evaluation: Mapping[str, Any]) -> dict[str, float]:
+        """Return the tuned values with which an evaluated model was last trained."""
+        setting = self._jobs[evaluation["model"]]["setting"]
+        return {key: setting[FIELDS[key]] for key in self.space}
 
     def budget(self, total: float) -> dict[str, float]:
         """Return the rounds spent on each purpose."""

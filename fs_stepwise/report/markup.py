@@ -28,7 +28,8 @@ document.querySelectorAll(".sortable th").forEach(head => head.onclick = () => {
   for (const other of head.parentNode.cells) other.ariaSort = null;
   head.ariaSort = sign > 0 ? "ascending" : "descending";
   const text = row => row.cells[head.cellIndex].textContent;
-  const number = row => { const n = parseFloat(text(row).replaceAll(",", "")); return n == n ? n : Infinity };
+  const finite = n => n == n ? n : Infinity;
+  const number = row => finite(parseFloat(text(row).replaceAll(",", "")));
   const order = (a, b) => number(a) - number(b) || text(a).localeCompare(text(b));
   body.append(...[...body.rows].sort((a, b) => sign * order(a, b)));
 });

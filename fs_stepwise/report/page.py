@@ -10,7 +10,7 @@ from fs_stepwise.files import write_text
 from fs_stepwise.report.history import History
 from fs_stepwise.report.markup import facts, page
 
-_FIGURES = {
+FIGURES = {
     "val_loss": "Validation loss",
     "test_loss": "Test loss",
     "test_acc": "Test accuracy",
@@ -33,7 +33,7 @@ def write_report(
     trouble = {**history.faults, **({"round undone": history.undone} if history.undone else {})}
     keys = facts(history.header["identity"])
     sections = {
-        "Result": facts({label: result.get(key) for key, label in _FIGURES.items()})
+        "Result": facts({label: result.get(key) for key, label in FIGURES.items()})
         or "<p>Not finished.</p>",
         "Recommended constant setting": facts(result.get("recommended", {})),
         **figures(history, total),

@@ -55,7 +55,7 @@ def _curves(history: History) -> Figure:
 
 @as_svg
 def _settings(history: History) -> Figure | None:
-    space = history.header["identity"]["stepwise.space"]
+    space = history.space
     if not space or not history.rounds:
         return None
     figure, axes = grid(len(space), 1, 1.3)

@@ -11,7 +11,7 @@ from typing import Any
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.federation.jobs import Drop, Evaluate, Job, Report
 from fs_stepwise.federation.turn import Event
-from fs_stepwise.files import check_format, read_text
+from fs_stepwise.files import check_format, read_json
 
 NAME = "rounds.jsonl"
 RESULT = "result.json"
@@ -95,12 +95,4 @@ def read_events(folder: Path, size: float = math.inf) -> Iterator[Event]:
 
 def read_result(folder: Path) -> dict[str, Any] | None:
     """Return what the run found, or None if it has not finished."""
-    path = folder / RESULT
-    if not path.exists():
-        return None
-    try:
-        result: dict[str, Any] = json.loads(read_text(path, 1 << 20))
-    except (ValueError, RecursionError) as error:
-        raise StepwiseError(f"{path} is damaged: {error}") from error
-    check_format(result, FORMAT, path)
-    return result
+    return read_json(folder / RESULT, FORMAT) if (folder / RESULT).exists() else None

@@ -57,7 +57,10 @@ class Federation(NamedTuple):
 
 
 class Plan:
-    def __init__(self, options: Options, federation: Federation) -> None:
+    def __init__(
+        self, options: Options, federation: Federation, space: Space | None = None
+    ) -> None:
+        """`space` takes the place of the one that the options name."""
         self.options = options
         self.federation = federation
         self.clients = len(federation.population.train)
@@ -66,7 +69,9 @@ class Plan:
         self.policy = options["stepwise.policy"]
         if not any(federation.population.val):
             raise StepwiseError("no client has validation data to tune on; see data.splits")
-        self.space = search_space(options) if self.policy not in ("fixed", "replay") else Space()
+        self.space = (
+            search_space(options, space) if self.policy not in ("fixed", "replay") else Space()
+        )
         check_space(self.space, self.setting, options, federation)
         self.context = {
             "train data": federation.fingerprints["train"],
@@ -168,8 +173,8 @@ def server_decay(options: Options) -> tuple[float, int]:
     return options["fedopt.annealing_gamma"], options["fedopt.annealing_step_size"]
 
 
-def search_space(options: Options) -> Space:
-    space = load_space(options["stepwise.space"])
+def search_space(options: Options, space: Space | None = None) -> Space:
+    space = space or load_space(options["stepwise.space"])
     return space.grid() if options["stepwise.low_fidelity"] else space
 
 

@@ -63,10 +63,7 @@ def sweep_to_file(
     config: CfgNode, out: Path, trials: int, seeds: int, workers: int, ray_address: str
 ) -> str:
     """Sweep random settings, or the grid under `stepwise.low_fidelity`. Return a summary."""
-    if out.exists():
-        raise StepwiseError(f"{out} exists; give --out a new name")
     _check_size(trials, seeds)
-    out.parent.mkdir(parents=True, exist_ok=True)
     options = read_options(config)
     space, first = search_space(options), options["seed"]
     searcher = make_searcher("grid" if options["stepwise.low_fidelity"] else "random", space, first)

@@ -1,0 +1,124 @@
+"""Tuning your own model on your own data, from Python."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import nn
+
+from fs_stepwise.config import make_config, read_options
+from fs_stepwise.data.clients import federate
+from fs_stepwise.embedded import make_task, run_on
+from fs_stepwise.engine.backend import Engine
+from fs_stepwise.engine.task import Measure, Task
+from fs_stepwise.errors import StepwiseError
+from fs_stepwise.federation.schedule import Schedule, read_schedule
+from fs_stepwise.report.history import History
+from fs_stepwise.runs.journal import read_events
+from fs_stepwise.runs.plan import data_source
+from fs_stepwise.space import given_space
+
+
+class Result(NamedTuple):
+    model: nn.Module
+    """A copy with the best weights, on the CPU and in evaluation mode."""
+    schedule: Schedule
+    setting: dict[str, float]
+    """The one constant setting to recommend, by config key."""
+    history: pd.DataFrame
+    """A row for each evaluation, with the setting that the model was last trained with."""
+    val_loss: float
+    test_loss: float | None
+    test_metric: float | None
+    folder: Path
+
+
+def tune(
+    model: nn.Module | Callable[[], nn.Module],
+    data: Any,
+    *,
+    rounds: int = 100,
+    partition: Any = None,
+    loss: Measure | None = None,
+    metric: Measure | None = None,
+    space: Mapping[str, Any] | str | Path = "default",
+    config: Mapping[str, Any] | None = None,
+) -> Result:
+    """Tune and train `model` on the clients in `data`, within `rounds` of communication.
+
+    `loss` and `metric` take outputs and targets, and return a mean. `config` sets any other
+    config key, such as `seed` or `stepwise.policy`. The model that is passed in is not changed.
+    """
+    own: dict[str, Any] = {
+        "expname": "tune",
+        "train.batch_or_epoch": "epoch",
+        "data.splits": [0.6, 0.2, 0.2],
+    }
+    own |= {"model.dropout": 0.0, "federate.total_round_num": rounds, **(config or {})}
+    settled = make_config(own)
+    options = read_options(settled)
+    searched = given_space(space if "stepwise.space" not in own else options["stepwise.space"])
+    task = make_task(
+        options,
+        federate(data, partition, data_source(options)),
+        partial(copy.deepcopy, copy.deepcopy(model).cpu())
+        if isinstance(model, nn.Module)
+        else model,
+    )
+    task = dataclasses.replace(
+        task, criterion=loss, metric=metric, pretrained=isinstance(model, nn.Module)
+    )
+    _try_out(task)
+    engine = Engine(task)
+    found = run_on(settled, engine, searched)
+    folder, trained = Path(found["folder"]), engine.model.cpu().eval()
+    trained.load_state_dict(torch.load(folder / "model.pt"))
+    return Result(
+        trained,
+        read_schedule(folder, len(engine.population.train)),
+        found["recommended"],
+        _history(folder),
+        found["val_loss"],
+        found["test_loss"],
+        found["test_acc"],
+        folder,
+    )
+
+
+def _try_out(task: Task) -> None:
+    """Refuse a model, loss or metric that does not fit the data, before a folder is made."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model = task.make_model()
+        if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+            raise StepwiseError("the model must be a torch module with parameters to train")
+        rows = [0, int(task.data.y.reshape(len(task.data.y), -1).max(1).argmax())]
+        x, y = torch.as_tensor(task.data.x[rows]), torch.as_tensor(task.data.y[rows])
+        try:
+            task.scores(model.cpu().eval()(x).float(), y)
+        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+            raise StepwiseError(
+                f"the model, loss or metric fails on samples of {tuple(x.shape[1:])} {x.dtype} "
+                f"with targets of {tuple(y.shape[1:])} {y.dtype}: {error}"
+            ) from error
+
+
+def _history(folder: Path) -> pd.DataFrame:
+    history = History(read_events(folder), None)
+    rows = [
+        {
+            **{key.replace("_acc", "_metric"): entry[key] for key in entry if key not in _NUMBERS},
+            **history.values_of(entry),
+        }
+        for entry in history.evaluations
+    ]
+    return pd.DataFrame(rows, dtype=float)
+
+
+_NUMBERS = ("event", "model", "job")
