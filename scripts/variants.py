@@ -5,6 +5,7 @@ python scripts/variants.py --data-root DIR ablation    # `auto` without each of 
 """
 
 import contextlib
+import math
 from functools import partial
 from unittest import mock
 
@@ -15,11 +16,20 @@ from common import DEVELOPMENT, ROOT, Results, parser, print_table, spread
 from fs_stepwise.bench.board import read_runs
 from fs_stepwise.bench.contest import Contest, Rules, run_contest
 from fs_stepwise.bench.entrants import Entrant
+from fs_stepwise.effort import ladder
+from fs_stepwise.space import Space
 
 SEEDS = (1, 2, 3, 4, 5)
 KEY = ["task", "seed", "budget"]
+
+
+def middle_rung(space):
+    rungs = ladder(space)
+    return [rungs[len(rungs) // 2]]
+
+
 RIVALS = [
-    (name, {constant: value})
+    (name, f"{constant.rpartition('.')[2]} {value}", {constant: value}, ("R", "3R"))
     for name, constant, values in (
         ("cosine", "optimisers.halving.FIRST_RUNG", (1, 2)),
         ("cosine", "optimisers.halving.WINNER_SHARE", (0.35, 0.5, 0.65)),
@@ -29,7 +39,21 @@ RIVALS = [
     )
     for value in values
 ]
-ABLATION = []
+# The policy, what it lacks, the changes that take it away, and the budgets at which it matters.
+ABLATION = [
+    ("auto", "nothing", {}, ("R", "3R")),
+    ("auto", "the bold start", {"effort.boldest": Space.middle}, ("R", "3R")),
+    ("auto", "annealing", {"effort.ANNEAL_FROM": 1.0}, ("R", "3R")),
+    ("auto", "the probes of the ladder", {"policies.screen.ladder": middle_rung}, ("R",)),
+    ("auto", "the searcher's proposals", {"policies.screen.PROPOSALS": 0}, ("R",)),
+    ("auto", "the race", {"policies.auto.RUNNERS": 1}, ("R",)),
+    ("auto", "duels", {"policies.auto.STALLED": -math.inf}, ("R",)),
+    ("auto", "the guard", {"policies.guard.HARM": math.inf}, ("R",)),
+    ("auto", "pausing", {"optimisers.climb.PACE": 0.0}, ("3R",)),
+    ("paper", "nothing", {}, ("R",)),
+    ("paper", "probes", {"space.Space.movable": []}, ("R",)),
+    ("paper", "global feedback", {"policies.paper.blend": lambda local, *_: local}, ("R",)),
+]
 
 
 def run_variant(root, name, changes, tasks, budgets, mode="raw"):
@@ -58,20 +82,16 @@ def main():
     arguments.add_argument("part", choices=("rivals", "ablation"))
     arguments = arguments.parse_args()
     results, board = Results(arguments.results, "variants"), read_runs(ROOT / "leaderboard/raw")
-    variants, budgets = (
-        (RIVALS, ("R", "3R")) if arguments.part == "rivals" else (ABLATION, ("R", "3R"))
-    )
-    rows = []
-    for name, changes in variants:
-        label = ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in changes.items())
+    rows, shown = [], [(split, budget) for split in ("val", "test") for budget in ("R", "3R")]
+    for name, label, changes, budgets in RIVALS if arguments.part == "rivals" else ABLATION:
         measure = partial(run_variant, arguments.data_root, name, changes, DEVELOPMENT, budgets)
         stored = results.get(measure, policy=name, variant=label)
         runs = among_others(pd.DataFrame(stored), board[board.optimizer != name])
         by_seed = runs.groupby(["budget", "seed"])[["val", "test"]].mean()
-        cells = [spread(by_seed.loc[b][split]) for split in ("val", "test") for b in budgets]
+        cells = [spread(by_seed.loc[b][split]) if b in budgets else "" for split, b in shown]
         rows.append([f"`{name}`", label, *cells])
-    ranks = [f"{split} rank, {b}" for split in ("Validation", "Test") for b in budgets]
-    print_table(["Policy", "Variant", *ranks], rows)
+    heading = "Variant" if arguments.part == "rivals" else "Without"
+    print_table(["Policy", heading, *(f"Rank, {split}, {budget}" for split, budget in shown)], rows)
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ def test_multi_fidelity_optimisers_stop_trials_early(name):
     def curve(values):
         return Curve(*[[values[LR]] * 27] * 2, 1.0, 1.0)
 
-    space = Space({LR: Choices(tuple(2.0**-n for n in range(40)))})
+    space = Space({LR: Choices(tuple(1.1**n for n in range(40)))})
     look_up(watched, Problem(space, 1, (3, 9, 27), 400), curve, 400)
     assert {3, 27} <= {len(trial.losses) for trial in trials}
 

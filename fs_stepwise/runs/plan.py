@@ -30,6 +30,8 @@ from fs_stepwise.space import Space, load_space
 
 # Without a horizon, policy `search` divides the budget among this many runs.
 SEARCHED_RUNS = 5
+# A trial is evaluated when it pauses, for which this share of the budget is set aside.
+PAUSES = 0.08
 # Keys that say where or how fast a run happens, and so may differ when it is resumed.
 _INCIDENTAL = (
     *("outdir", "expname", "verbose", "use_gpu", "device", "data.file_path", "data.root"),
@@ -127,11 +129,12 @@ class Plan:
         searcher = make_searcher(
             options["stepwise.searcher"], self.space, seed, options["stepwise.algorithm"]
         )
-        rounds = int(options["federate.total_round_num"] / self.setting.participation)
-        top = options["stepwise.horizon"] or -(
-            -rounds // (SEARCHED_RUNS if self.policy == "search" else 1)
+        rounds = options["federate.total_round_num"] / self.setting.participation
+        trained = math.ceil(rounds * (1 - PAUSES))
+        whole = math.ceil(trained / SEARCHED_RUNS) if self.policy == "search" else trained
+        problem = Problem(
+            self.space, seed, [min(options["stepwise.horizon"] or whole, trained)], trained
         )
-        problem = Problem(self.space, seed, [min(top, rounds)], rounds)
         return make_policy(self.policy, self.setting, searcher, problem)
 
     def _schedule(self) -> Schedule | None:
