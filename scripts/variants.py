@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 from common import DEVELOPMENT, ROOT, Results, parser, print_table, spread
+from noise import measure as measure_runs
 
 from fs_stepwise.bench.board import read_runs
 from fs_stepwise.bench.contest import Contest, Rules, run_contest
@@ -20,6 +21,7 @@ from fs_stepwise.effort import ladder
 from fs_stepwise.space import Space
 
 SEEDS = (1, 2, 3, 4, 5)
+ORDINARY = ("digits", "credit-g", "vehicle", "car")
 KEY = ["task", "seed", "budget"]
 
 
@@ -56,10 +58,16 @@ ABLATION = [
 ]
 
 
-def run_variant(root, name, changes, tasks, budgets, mode="raw"):
+@contextlib.contextmanager
+def changed(changes):
     with contextlib.ExitStack() as patches:
         for constant, value in changes.items():
             patches.enter_context(mock.patch(f"fs_stepwise.{constant}", value))
+        yield
+
+
+def run_variant(root, name, changes, tasks, budgets, mode="raw"):
+    with changed(changes):
         rules = Rules(mode, data_root=str(root))
         contests = [Contest(task, Entrant(name), SEEDS, budgets) for task in tasks]
         rows = [row for contest in contests for row in run_contest(rules, contest)]
@@ -77,6 +85,22 @@ def among_others(own, others):
     return own.merge(1 + pairs.groupby(KEY)[["val", "test"]].sum(), on=KEY)
 
 
+def ordinary_runs(root, results):
+    """Print the same ablation for runs of 300 rounds in which 3 of 20 clients train."""
+    sizes = {"federate.client_num": 20, "federate.sample_client_num": 3}
+    sizes |= {"federate.total_round_num": 300, "stepwise.policy": "auto"}
+    losses = {}
+    for name, label, changes, budgets in ABLATION:
+        if name == "auto" and "R" in budgets:
+            with changed(changes):
+                losses[label] = [
+                    results.get(partial(measure_runs, root, data, sizes), without=label, data=data)["val_loss"]
+                    for data in ORDINARY
+                ]
+    rows = [[label, *(spread(own, ".3f") for own in row)] for label, row in losses.items()]
+    print_table(["Validation loss without", *ORDINARY], rows)
+
+
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("part", choices=("rivals", "ablation"))
@@ -92,6 +116,8 @@ def main():
         rows.append([f"`{name}`", label, *cells])
     heading = "Variant" if arguments.part == "rivals" else "Without"
     print_table(["Policy", heading, *(f"Rank, {split}, {budget}" for split, budget in shown)], rows)
+    if arguments.part == "ablation":
+        ordinary_runs(arguments.data_root, results)
 
 
 if __name__ == "__main__":

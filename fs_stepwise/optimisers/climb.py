@@ -26,6 +26,7 @@ PACE = 0.5
 PROPOSAL_EVERY = 6
 # Neighbours are a whole move away, and then half of one.
 SIZES = (1.0, 0.5)
+HEAT = 9
 _FIRST = (LR, STEPS, BATCH_SIZE, *SHAPE)
 
 
@@ -52,9 +53,15 @@ class _Climb:
             self._searcher.tell(trial.values, trial.best())
         leader = min(trials, key=Trial.best)
         yield from self._train([leader], self._top)
-        for challenger in self._challengers():
+        challengers = self._challengers()
+        for challenger in challengers:
             if self._left < self._top - len(challenger.losses):
                 break
+            if HEAT and self._left < 2 * self._top:  # the last one: what it leaves pays for a heat
+                more = itertools.islice(challengers, (self._left - self._top) // HEAT)
+                heat = [challenger, *more]
+                yield from self._train(heat, HEAT)
+                challenger = min(heat, key=lambda trial: trial.best(HEAT))
             if (yield from self._keeps_up(challenger, leader)):
                 leader = min(leader, challenger, key=Trial.best)
             self._searcher.tell(challenger.values, challenger.best())
