@@ -49,7 +49,7 @@ ABLATION = [
     ("auto", "the probes of the ladder", {"policies.screen.ladder": middle_rung}, ("R",)),
     ("auto", "the searcher's proposals", {"policies.screen.PROPOSALS": 0}, ("R",)),
     ("auto", "the race", {"policies.auto.RUNNERS": 1}, ("R",)),
-    ("auto", "duels", {"policies.auto.STALLED": -math.inf}, ("R",)),
+    ("auto", "a heat longer than a round", {"optimisers.climb.HEAT": 1e-9}, ("3R",)),
     ("auto", "the guard", {"policies.guard.HARM": math.inf}, ("R",)),
     ("auto", "pausing", {"optimisers.climb.PACE": 0.0}, ("3R",)),
     ("paper", "nothing", {}, ("R",)),
@@ -94,7 +94,9 @@ def ordinary_runs(root, results):
         if name == "auto" and "R" in budgets:
             with changed(changes):
                 losses[label] = [
-                    results.get(partial(measure_runs, root, data, sizes), without=label, data=data)["val_loss"]
+                    results.get(partial(measure_runs, root, data, sizes), without=label, data=data)[
+                        "val_loss"
+                    ]
                     for data in ORDINARY
                 ]
     rows = [[label, *(spread(own, ".3f") for own in row)] for label, row in losses.items()]

@@ -7,6 +7,7 @@ proposals, challenge it one by one, and are paused as soon as their curves fall 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Generator, Iterator
 
 from fs_stepwise.effort import ladder, moved
@@ -26,7 +27,8 @@ PACE = 0.5
 PROPOSAL_EVERY = 6
 # Neighbours are a whole move away, and then half of one.
 SIZES = (1.0, 0.5)
-HEAT = 9
+# What the last challenger would leave unspent pays for a heat of this share of the greatest length.
+HEAT = 2 / 9
 _FIRST = (LR, STEPS, BATCH_SIZE, *SHAPE)
 
 
@@ -57,17 +59,22 @@ class _Climb:
         for challenger in challengers:
             if self._left < self._top - len(challenger.losses):
                 break
-            if HEAT and self._left < 2 * self._top:  # the last one: what it leaves pays for a heat
-                more = itertools.islice(challengers, (self._left - self._top) // HEAT)
-                heat = [challenger, *more]
-                yield from self._train(heat, HEAT)
-                challenger = min(heat, key=lambda trial: trial.best(HEAT))
+            if self._left < 2 * self._top:
+                challenger = yield from self._heat(challenger, challengers)
             if (yield from self._keeps_up(challenger, leader)):
                 leader = min(leader, challenger, key=Trial.best)
             self._searcher.tell(challenger.values, challenger.best())
         for trial in sorted(self._tried, key=Trial.best):
             if self._left >= self._top - len(trial.losses):
                 yield from self._train([trial], self._top)
+
+    def _heat(
+        self, first: Trial, others: Iterator[Trial]
+    ) -> Generator[dict[Trial, int], None, Trial]:
+        rounds = math.ceil(HEAT * self._top)
+        heat = [first, *itertools.islice(others, max(0, self._left - self._top) // rounds)]
+        yield from self._train(heat, rounds)
+        return min(heat, key=lambda trial: trial.best(rounds))
 
     def _keeps_up(self, trial: Trial, leader: Trial) -> Generator[dict[Trial, int], None, bool]:
         rounds = RUNGS[0]
