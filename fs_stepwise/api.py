@@ -20,10 +20,19 @@ from fs_stepwise.engine.backend import Engine
 from fs_stepwise.engine.task import Measure, Task
 from fs_stepwise.errors import StepwiseError
 from fs_stepwise.federation.schedule import Schedule, read_schedule
+from fs_stepwise.modules import Dropouts
 from fs_stepwise.report.history import History
 from fs_stepwise.runs.journal import read_events
 from fs_stepwise.runs.plan import data_source
+from fs_stepwise.setting import DROPOUT
 from fs_stepwise.space import given_space
+
+_USUAL = {"expname": "tune", "train.batch_or_epoch": "epoch", "data.splits": [0.6, 0.2, 0.2]}
+_GIVEN_AS_ARGUMENTS = (
+    *("data.type", "data.file_path", "data.root", "stepwise.data.label", "stepwise.data.client"),
+    *("model.type", "model.hidden", "model.layer", "model.out_channels", "criterion."),
+)
+_NUMBERS = ("event", "model", "job")
 
 
 class Result(NamedTuple):
@@ -56,26 +65,31 @@ def tune(
     `loss` and `metric` take outputs and targets, and return a mean. `config` sets any other
     config key, such as `seed` or `stepwise.policy`. The model that is passed in is not changed.
     """
-    own: dict[str, Any] = {
-        "expname": "tune",
-        "train.batch_or_epoch": "epoch",
-        "data.splits": [0.6, 0.2, 0.2],
-    }
-    own |= {"model.dropout": 0.0, "federate.total_round_num": rounds, **(config or {})}
-    settled = make_config(own)
+    given = dict(config or {})
+    if idle := [key for key in given if key.startswith(_GIVEN_AS_ARGUMENTS)]:
+        raise StepwiseError(f"tune takes the model, data and loss as arguments, so not {idle[0]}")
+    pretrained = isinstance(model, nn.Module)
+    make_model = partial(copy.deepcopy, copy.deepcopy(model).cpu()) if pretrained else model  # type: ignore[union-attr]
+    with torch.random.fork_rng(devices=[]):
+        sample = make_model()
+    if not isinstance(sample, nn.Module) or not any(p.requires_grad for p in sample.parameters()):
+        raise StepwiseError("the model must be a torch module with parameters to train")
+    searched = given_space(given.get("stepwise.space", space))
+    rates = set(Dropouts(sample).built) or {0.0}
+    settled = make_config(
+        {**_USUAL, DROPOUT: max(rates), "federate.total_round_num": rounds, **given}
+    )
     options = read_options(settled)
-    searched = given_space(space if "stepwise.space" not in own else options["stepwise.space"])
-    task = make_task(
-        options,
-        federate(data, partition, data_source(options)),
-        partial(copy.deepcopy, copy.deepcopy(model).cpu())
-        if isinstance(model, nn.Module)
-        else model,
-    )
+    # Layers with unequal rates keep them, unless one rate is tuned or given for all.
+    own_rates = len(rates) == 1 or not (DROPOUT in searched or DROPOUT in given)
     task = dataclasses.replace(
-        task, criterion=loss, metric=metric, pretrained=isinstance(model, nn.Module)
+        make_task(options, federate(data, partition, data_source(options)), make_model),
+        criterion=loss,
+        metric=metric,
+        pretrained=pretrained,
+        dropout=max(rates) if own_rates else -1.0,
     )
-    _try_out(task)
+    _try_out(task, sample)
     engine = Engine(task)
     found = run_on(settled, engine, searched)
     folder, trained = Path(found["folder"]), engine.model.cpu().eval()
@@ -92,21 +106,18 @@ def tune(
     )
 
 
-def _try_out(task: Task) -> None:
-    """Refuse a model, loss or metric that does not fit the data, before a folder is made."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        model = task.make_model()
-        if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
-            raise StepwiseError("the model must be a torch module with parameters to train")
-        rows = [0, int(task.data.y.reshape(len(task.data.y), -1).max(1).argmax())]
-        x, y = torch.as_tensor(task.data.x[rows]), torch.as_tensor(task.data.y[rows])
-        try:
-            task.scores(model.cpu().eval()(x).float(), y)
-        except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
-            raise StepwiseError(
-                f"the model, loss or metric fails on samples of {tuple(x.shape[1:])} {x.dtype} "
-                f"with targets of {tuple(y.shape[1:])} {y.dtype}: {error}"
-            ) from error
+def _try_out(task: Task, model: nn.Module) -> None:
+    """Refuse a model or loss that does not fit the data, before a folder is made."""
+    rows = [0, int(task.data.y.reshape(len(task.data.y), -1).max(1).argmax())]
+    x, y = torch.as_tensor(task.data.x[rows]), torch.as_tensor(task.data.y[rows])
+    try:
+        task.loss(model.cpu().eval()(x).float(), y).backward()
+    except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
+        raise StepwiseError(
+            f"the model or loss fails on samples of {tuple(x.shape[1:])} {x.dtype} "
+            f"with targets of {tuple(y.shape[1:])} {y.dtype} "
+            f"(floats are regressed, and integers are classes): {error}"
+        ) from error
 
 
 def _history(folder: Path) -> pd.DataFrame:
@@ -119,6 +130,3 @@ def _history(folder: Path) -> pd.DataFrame:
         for entry in history.evaluations
     ]
     return pd.DataFrame(rows, dtype=float)
-
-
-_NUMBERS = ("event", "model", "job")

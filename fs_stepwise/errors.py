@@ -24,7 +24,7 @@ def described(error: Exception) -> str:
 
 def plain_name(name: str) -> str:
     """Return a name in which letter case, outer spaces and the form of accents do not show."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

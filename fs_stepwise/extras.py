@@ -8,7 +8,7 @@ EXTRAS = {
     "smac": ["smac>=2.3"],
     "dehb": ["dehb==0.1.1"],  # 0.1.2 would move numpy back to 1.26
     "flower": ["flwr>=1.10"],
-    "test": ["hypothesis", "pytest", "selenium"],
+    "test": ["hypothesis", "pytest", "selenium", "tensorboard"],
     "lint": ["import-linter", "mypy", "ruff", "types-PyYAML", "types-tqdm"],
     "peers": ["pfl"],
 }

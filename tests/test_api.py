@@ -77,6 +77,19 @@ def test_a_users_loss_and_metric_are_the_ones_reported():
     assert result.test_loss is None
 
 
+@pytest.mark.parametrize("second", [0.5, 0.2])
+def test_a_model_keeps_its_dropout_unless_that_is_tuned(second):
+    def loss(rates, **more):
+        layers = [nn.Dropout(rates[0]), nn.Linear(2, 2), nn.Dropout(rates[1])]
+        model = nn.Sequential(linear(2), *layers)
+        nn.init.eye_(layers[1].weight), nn.init.zeros_(layers[1].bias)
+        return tune(model, (X, CLASSES), partition="iid", rounds=5, **more).val_loss
+
+    none = {"model.dropout": {"type": "cate", "choices": [0.0]}}
+    assert loss((0.5, second), space=none) == pytest.approx(loss((0, 0), space=none), rel=1e-4)
+    assert loss((0.5, second), space=RATES) != pytest.approx(loss((0, 0), space=RATES), rel=1e-2)
+
+
 def test_several_targets_and_tokens():
     both = np.stack([TARGETS, -TARGETS], 1)
     assert tune(linear(2), (X, both), partition="iid", rounds=20).val_loss < 0.01

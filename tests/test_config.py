@@ -121,6 +121,17 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
+def test_a_federatedscope_config_is_refused_with_every_key_that_the_engine_cannot_honour(tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "federate: {mode: distributed, method: FedAvg}\nearly_stop: {patience: 5}\n"
+        "data: {subsample: 0.05}\nattack: {attack_method: DLG}\n"
+    )
+    with pytest.raises(StepwiseError) as refusal:
+        load_config(tmp_path / "c.yaml")
+    for key in ("federate.mode", "federate.method", "patience", "data.subsample", "attack_method"):
+        assert key in str(refusal.value)
+
+
 def test_link_is_repeatable_can_be_undone_and_keeps_edits(tmp_path, capsys):
     assert main(["link", str(tmp_path)]) == 1
     assert "not a FederatedScope checkout" in capsys.readouterr().err

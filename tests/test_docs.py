@@ -2,17 +2,19 @@
 
 import re
 import shlex
+import shutil
 import sys
 
 import pytest
 from conftest import ROOT
+from sklearn.datasets import load_iris
 
 from fs_stepwise.cli import main
 
 sys.path.append(str(ROOT / "scripts"))
 import config_reference
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("leaderboard/*.md")]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("leaderboard/**/*.md")]
 
 
 def test_the_config_reference_is_current():
@@ -25,14 +27,29 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-@pytest.mark.parametrize("name", ["data", "runs", "trials"])
-def test_examples_run(name, tmp_path, monkeypatch):
+def examples(page):
+    """Commands that name a folder in capitals, or that download, are not run."""
+    text = page.read_text("utf-8")
+    lines = re.findall(r"^fs-stepwise (.*?)(?: +#.*)?$", text, re.MULTILINE)
+    commands = [line for line in lines if not re.search("DIR|femnist|FederatedScope", line)]
+    return commands, re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / f"{name}.md").read_text("utf-8")
-    commands = re.findall(r"^fs-stepwise (\w+ --cfg digits.*)", text, re.MULTILINE)
-    programs = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert commands or programs
+    shutil.copytree(ROOT / "examples", "examples")
+    table = load_iris(as_frame=True).frame.rename(columns={"target": "outcome"})
+    table.to_csv("patients.csv", index=False)
+    table.drop(columns="outcome").to_csv("new_patients.csv", index=False)
+    commands, programs = examples(page)
     for command in commands:
-        assert main(shlex.split(command)) == 0
+        assert main(shlex.split(command)) == 0, command
+    names = {}
     for program in programs:
-        exec(program, {})
+        exec(program, names)
+
+
+def test_the_example_optimiser_is_shown_as_it_is():
+    shown = (ROOT / "docs" / "optimisers.md").read_text("utf-8")
+    assert (ROOT / "examples" / "two_chances.py").read_text("utf-8").partition("\n\n")[2] in shown

@@ -267,8 +267,10 @@ def test_tiny_clients_lone_batches_and_a_poisoned_update(tmp_path):
         },
         {"stepwise": {"precision": "bfloat16"}, "data": {"batch_size": 25, "drop_last": True}},
         {"train": {"optimizer": {"type": "Adam"}}, "trainer": {"type": "cvtrainer"}},
+        {"stepwise": {"policy": "hypergradient"}},
+        {"stepwise": {"policy": "fedex_halving"}},
     ],
-    ids=["toy", "median", "legacy keys", "adam"],
+    ids=["toy", "median", "legacy keys", "adam", "hypergradient", "fedex"],
 )
 def test_federatedscopes_own_data_trainers_and_aggregators(extra, tmp_path):
     runner = run_plugin(tmp_path, write(tmp_path / "c.yaml", TOY | extra))

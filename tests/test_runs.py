@@ -75,8 +75,9 @@ def test_a_run_never_overwrites_another_and_only_its_seed_changes_it(tmp_path):
             "federate__total_round_num": 4,
             "federate__sample_client_num": 2,
         },
+        {"stepwise__policy": "fedex_halving", "stepwise__participation": 0.6},
     ],
-    ids=["paper", "grouped", "convnet"],
+    ids=["paper", "grouped", "convnet", "fedex"],
 )
 def test_replay_reproduces_the_model(overrides, tmp_path):
     folder, result = run_digits(tmp_path, **overrides)
@@ -147,7 +148,9 @@ def break_off(monkeypatch, folder, deliveries, error, **overrides):
 
 
 @pytest.mark.parametrize(
-    "overrides", [GROUPED, {"stepwise__policy": "paper"}], ids=["grouped", "paper"]
+    "overrides",
+    [GROUPED, *({"stepwise__policy": name} for name in ("paper", "hypergradient", "fedpop"))],
+    ids=["grouped", "paper", "hypergradient", "fedpop"],
 )
 def test_resume_ends_bit_for_bit_like_an_unbroken_run(overrides, tmp_path, monkeypatch):
     whole, expected = run_digits(tmp_path, **overrides)

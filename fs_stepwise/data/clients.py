@@ -39,6 +39,8 @@ def _by_client(data: Any, source: Source) -> tuple[Array, Array, Array, Array]:
         raise StepwiseError(
             "give a list or mapping of clients' data, or one data set and a partition"
         )
+    if source.splitter or source.clients not in (0, len(data)):
+        raise StepwiseError(f"the data has {len(data)} clients, and cannot be divided otherwise")
     pieces = []
     for client, (name, own) in enumerate(
         data.items() if isinstance(data, Mapping) else enumerate(data)

@@ -120,7 +120,7 @@ def _comparable(column: pd.Series) -> pd.Series:
     """Return floats, or text in which letter case and outer spaces make no difference."""
     if pd.api.types.is_numeric_dtype(column):
         return column.astype(float)
-    text = column.astype(str).str.strip().str.casefold().str.normalize("NFC")
+    text = column.astype(str).str.strip().str.casefold().str.normalize("NFKC")
     return text.astype(object).mask(column.isna())
 
 
