@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pickle
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def predict(folder: str | Path, samples: Any, model: nn.Module | None = None) ->
     `samples` is a file or folder, a DataFrame or an array. `model` is needed only if the run
     trained a module of your own; the run's weights are loaded into it.
     """
+    if "weights_only" not in inspect.signature(torch.load).parameters:
+        raise StepwiseError("predicting needs torch 1.13 or later, which loads weights safely")
     folder = Path(folder)
     options = next(journal.read_events(folder))["identity"]
     if not (folder / "preprocessing.json").exists():

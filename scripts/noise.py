@@ -12,12 +12,15 @@ from common import Results, parser, print_table, spread, workload
 from fs_stepwise import load_config
 from fs_stepwise.config import read_options
 from fs_stepwise.embedded import make_engine, make_plan, step_together
+from fs_stepwise.policies.fixed import Fixed
 
+RECOMMENDED = "fixed, as auto recommends"
 SEEDS = range(1, 6)
 DATA = ("digits", "segment")
 COHORTS = (2, 5, 20)
 POLICIES = (
     "auto",
+    RECOMMENDED,
     "paper",
     "search",
     "halving",
@@ -30,12 +33,19 @@ USUAL = {"federate.client_num": 50, "federate.total_round_num": 150, "model.hidd
 USUAL |= {"eval.freq": 5, "eval.split": ["val"], "stepwise.groups": 1}
 
 
-def measure(root, data, overrides):
+def measure(root, data, overrides, again=False):
+    """`again` trains once more with the constant setting that each run recommends."""
     preset, paths = workload(root, data)
     options = read_options(load_config(preset, {**paths, **USUAL, **overrides}))
     engine = make_engine(options)
     clocks = [make_plan({**options, "seed": seed}, engine).clock() for seed in SEEDS]
     step_together(engine, clocks)
+    if again:
+        settings = [clock.coordinator.policy.setting for clock in clocks]
+        clocks = [make_plan({**options, "seed": seed}, engine).clock() for seed in SEEDS]
+        for clock, setting in zip(clocks, settings):
+            clock.coordinator.policy = Fixed(setting)
+        step_together(engine, clocks)
     scores = {
         key: [c.coordinator.referee.scores[key] for c in clocks] for key in ("test_acc", "val_loss")
     }
@@ -48,17 +58,18 @@ def main():
 
     def runs(data, policy, cohort, groups=1, speeds="equal"):
         key = {"data": data, "policy": policy, "cohort": cohort, "groups": groups, "speeds": speeds}
+        again, policy = policy == RECOMMENDED, policy.replace(RECOMMENDED, "auto")
         overrides = {"stepwise.policy": policy, "federate.sample_client_num": cohort}
         overrides |= {"stepwise.groups": groups, "stepwise.devices.profile": speeds}
         if policy not in ("auto", "paper"):
             overrides["stepwise.searcher"] = "random"
-        return results.get(partial(measure, arguments.data_root, data, overrides), **key)
+        return results.get(partial(measure, arguments.data_root, data, overrides, again), **key)
 
     cases = [(data, cohort) for data in DATA for cohort in COHORTS]
     print_table(
         ["Policy", *(f"{data}, {cohort}" for data, cohort in cases)],
         [
-            [f"`{policy}`", *(spread(runs(d, policy, c)["test_acc"], ".1f", 100) for d, c in cases)]
+            [policy, *(spread(runs(d, policy, c)["test_acc"], ".1f", 100) for d, c in cases)]
             for policy in POLICIES
         ],
     )

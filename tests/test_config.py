@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fs_stepwise.cli import main
 from fs_stepwise.config import load_config, presets
+from fs_stepwise.errors import StepwiseError
 from fs_stepwise.link import HOOK
 from fs_stepwise.space import load_space
 

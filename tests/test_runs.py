@@ -149,7 +149,12 @@ def break_off(monkeypatch, folder, deliveries, error, **overrides):
 
 @pytest.mark.parametrize(
     "overrides",
-    [GROUPED, *({"stepwise__policy": name} for name in ("paper", "hypergradient", "fedpop"))],
+    [
+        GROUPED,
+        {"stepwise__policy": "paper"},
+        {"stepwise__policy": "hypergradient", "federate__total_round_num": 30},
+        {"stepwise__policy": "fedpop"},
+    ],
     ids=["grouped", "paper", "hypergradient", "fedpop"],
 )
 def test_resume_ends_bit_for_bit_like_an_unbroken_run(overrides, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from fs_stepwise.bench.cost import setting_seconds
 from fs_stepwise.bench.lookup import Curve
 from fs_stepwise.bench.table import LOSS, RATE, SEED, Curves, Table, best_round, find_table
 from fs_stepwise.bench.tasks import KEYS, MODES, BenchTask, find_task, imported_task, make_space
-from fs_stepwise.errors import StepwiseError, choose
+from fs_stepwise.errors import StepwiseError, choose, suggestion
 from fs_stepwise.setting import STEPS
 from fs_stepwise.space import Choices, Space, Values
 
@@ -53,8 +54,10 @@ class Benchmark:
         self.table: Table = find_table(
             Path(tables) if tables else None, self.task.name, self.task.algorithm
         )
-        for name in self.table.axes:
-            choose("a column of the table", name, KEYS)
+        if unknown := self.table.axes.keys() - KEYS.keys():
+            raise StepwiseError(
+                f"the table tunes {', '.join(unknown)}; known are {', '.join(KEYS)}"
+            )
         self.space = make_space(self.table.axes, continuous=self.mode == "surrogate")
         self.rounds, self.rates = self.table.rounds, self.table.rates
         rungs = tuple(rung for rung in self.task.rungs if rung <= self.rounds)
@@ -74,9 +77,9 @@ class Benchmark:
         """
         fidelity = dict(fidelity or {})
         rounds = fidelity.pop("round", self.rounds)
-        rate = fidelity.pop(RATE, None) or fidelity.pop("sample_rate", 1.0)
-        for name in fidelity:
-            choose("a fidelity", name, ("round", RATE))
+        rate = fidelity.pop(RATE, fidelity.pop("sample_rate", 1.0))  # upstream has both names
+        if fidelity:
+            raise StepwiseError(f"the fidelities are round and {RATE}, not {', '.join(fidelity)}")
         if rounds not in range(self.rounds + 2):  # upstream's tables end one short of their top
             raise StepwiseError(f"round is {rounds!r}; it must be from 1 to {self.rounds}")
         own = dict(configuration)
@@ -122,13 +125,7 @@ class Benchmark:
         if self.mode == "tabular":
             return self.table.at(self.table.row(configuration, rate, seed))
         given = {**{NAMES[key]: value for key, value in self._constants.items()}, **configuration}
-        for name in {**dict.fromkeys(map(NAMES.__getitem__, self.space)), **given}:
-            choose("a hyperparameter", name, [NAMES[key] for key in self.space])
-            dimension = self.space[KEYS[name]]
-            inside = name in given and dimension.lower <= given[name] <= dimension.upper
-            if name not in given or not (inside or self.mode == "raw"):
-                bounds = f"{dimension.lower} to {dimension.upper}"
-                raise StepwiseError(f"{name} is {given.get(name)}; it must be from {bounds}")
+        self._check(given)
         if self.mode == "surrogate":
             return self._surrogate(rate).predict(given)
         from fs_stepwise.bench.build import train_rows  # torch is slow to import
@@ -137,6 +134,16 @@ class Benchmark:
         row, splits = {**given, RATE: rate, SEED: seed}, ("val", "test", "train")
         curves = train_rows(engines_for(self.task, self._root), [row], rounds, splits)
         return {name: curve[0] for name, curve in curves.items()}
+
+    def _check(self, given: Mapping[str, Any]) -> None:
+        """A surrogate knows only its table's ranges. Raw mode can train outside them."""
+        dimensions = {NAMES[key]: dimension for key, dimension in self.space.items()}
+        for name, value in {**dict.fromkeys(dimensions), **given}.items():
+            if name not in dimensions:
+                raise StepwiseError(f"the space has no {name!r}{suggestion(name, dimensions)}")
+            lower, upper = dimensions[name].lower, dimensions[name].upper
+            if not isinstance(value, Real) or not (self.mode == "raw" or lower <= value <= upper):  # type: ignore[operator]
+                raise StepwiseError(f"{name} is {value!r}; it must be from {lower} to {upper}")
 
     def _fit(self, rate: float) -> Surrogate:
         from fs_stepwise.bench.surrogate import Surrogate  # scikit-learn is slow to import

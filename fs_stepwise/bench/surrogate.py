@@ -35,7 +35,6 @@ class Surrogate:
         targets = np.stack(list(curves.values()), 1)
         targets = np.where(self._logged, np.log(targets.clip(*_LOSSES)), targets)
         self._bounds = targets.min(0), targets.max(0)
-        self._scale: Any = 1.0
         features = self._features(settings)
         self._scale = np.maximum(np.ptp(features, axis=0), 1e-9)
         features /= self._scale

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fs_stepwise.federation.schedule import ancestry
@@ -14,8 +14,9 @@ class Round(NamedTuple):
     rounds: float
     seconds: float
     sent: float
-    clients: int
-    missing: int
+    merged: Sequence[int]
+    missing: Sequence[int]
+    """Clients that did not answer, or whose update was not finite."""
     setting: Mapping[str, float]
     probes: list[Mapping[str, float]]
     kept: bool
@@ -39,11 +40,15 @@ class History:
         final = [entry for entry in self.evaluations if best_round in (None, entry["rounds"])][-1:]
         line = ancestry(jobs, final[0]["model"]) if final else []
         kept = {update for merge in line for update in merge.get("updates", ())}
+        missing: dict[int, list[int]] = defaultdict(list)
+        for fault in by_kind.get("fault", ()):
+            if fault["kind"] in ("no answer", "update not finite"):
+                missing[fault["job"]] += fault["clients"]
         self.rounds = [
             Round(
                 *(done["rounds"], done["seconds"], done["sent"]),
-                done["asked"],
-                done["asked"] - len(done["merged"]),
+                done["merged"],
+                missing[job["id"]],
                 *(job["setting"], job.get("probes", []), job["id"] in kept),
             )
             for done in by_kind.get("round", ())
@@ -66,9 +71,7 @@ class History:
     def budget(self, total: float) -> dict[str, float]:
         """Return the rounds spent on each purpose."""
         cohort = self.header["cohort"]
-        kept = sum(entry.clients - entry.missing for entry in self.rounds if entry.kept) / cohort
-        others = (
-            sum(entry.clients - entry.missing for entry in self.rounds if not entry.kept) / cohort
-        )
+        kept = sum(len(entry.merged) for entry in self.rounds if entry.kept) / cohort
+        others = sum(len(entry.merged) for entry in self.rounds if not entry.kept) / cohort
         rest = max(0.0, total - kept - others)
         return {"the final model": kept, "other models": others, "feedback and no answer": rest}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 from matplotlib.figure import Figure
 
 from fs_stepwise.report.drawing import KEPT, PROBED, TRIED, TROUBLE, as_svg, grid
@@ -17,6 +20,13 @@ def figures(history: History, total: float) -> dict[str, str]:
         "Groups over time": _timeline(history),
         "Clients and budget": _totals(history, total),
     }
+
+
+def _fit_scale(plot: Any, lowest: float, highest: float) -> None:
+    if lowest > 0 and highest > 20 * lowest:
+        plot.set_yscale("log")
+        plot.minorticks_off()
+        plot.yaxis.set_major_formatter("{x:g}")
 
 
 def _time_label(history: History) -> str:
@@ -46,6 +56,8 @@ def _curves(history: History) -> Figure:
                         marker="." if len(points) < 30 else "",
                     )
             plot.set_ylabel(label)
+            if measure == "loss":
+                _fit_scale(plot, *plot.dataLim.intervaly)
     for plot, label in zip(axes[-1], ("rounds charged", _time_label(history))):
         plot.set_xlabel(label)
     if axes[0, 0].lines:
@@ -76,10 +88,7 @@ def _settings(history: History) -> Figure | None:
                     rasterized=len(points) > 1000,
                 )
         values = dimension.get("values") or [dimension["lower"], dimension["upper"]]
-        if values[0] > 0 and values[-1] > 20 * values[0]:
-            plot.set_yscale("log")
-            plot.minorticks_off()
-            plot.yaxis.set_major_formatter("{x:g}")
+        _fit_scale(plot, values[0], values[-1])
         plot.set_ylabel(FIELDS[key])
     axes[0, 0].legend(ncol=3, loc="lower right", bbox_to_anchor=(1, 0.93))
     axes[-1, 0].set_xlabel("rounds charged")
@@ -88,23 +97,33 @@ def _settings(history: History) -> Figure | None:
 
 @as_svg
 def _timeline(history: History) -> Figure | None:
-    """A line for each job, at the height of its size, from when it was sent to its last answer."""
-    if not history.rounds:
+    """A line for each client of each job, from when it was sent to its group's last answer."""
+    spans = np.array(
+        [
+            (client, entry.sent, entry.seconds, len(entry.merged) if answered else 0)
+            for entry in history.rounds
+            for answered, clients in ((True, entry.merged), (False, entry.missing))
+            for client in clients
+        ]
+    )
+    if not len(spans):
         return None
-    figure, ((plot,),) = grid(1, 1, 2.2)
-    for label, colour, late in (
-        ("complete", KEPT, False),
-        ("with a client missing", TROUBLE, True),
-    ):
-        jobs = [(n, r) for n, r in enumerate(history.rounds) if bool(r.missing) == late]
-        heights = [r.clients + 0.6 * (n * 0.618 % 1 - 0.5) for n, r in jobs]
-        spans = [r.sent for _, r in jobs], [r.seconds for _, r in jobs]
-        if jobs:
-            plot.hlines(
-                heights, *spans, colour, label=label, linewidth=1, rasterized=len(jobs) > 1000
-            )
-    plot.set(xlabel=_time_label(history), ylabel="clients in the group", ylim=(0, None))
-    plot.legend(ncol=2, loc="lower right", bbox_to_anchor=(1, 0.97))
+    clients, sent, closed, sizes = spans.T
+    _, which, jobs = np.unique(clients, return_inverse=True, return_counts=True)
+    rows = (np.bincount(which, closed - sent) / jobs).argsort(kind="stable").argsort()[which]
+    figure, ((plot,),) = grid(1, 1, 2.6)
+    gap = 0.1 * (closed - sent)  # so that one job can be told from the next
+    layers = (
+        ("alone", sizes == 1, TRIED),
+        ("in a group", sizes > 1, KEPT),
+        ("no update", sizes == 0, TROUBLE),
+    )
+    for label, own, colour in layers:
+        if own.any():
+            style = {"linewidth": min(6, max(0.5, 120 / len(jobs))), "rasterized": own.sum() > 2000}
+            plot.hlines(rows[own], sent[own], (closed - gap)[own], colour, label=label, **style)
+    plot.set(xlabel=_time_label(history), ylabel="clients, slowest on top", yticks=[])
+    plot.legend(ncol=3, loc="lower right", bbox_to_anchor=(1, 0.97))
     return figure
 
 
