@@ -43,12 +43,15 @@ setup(
         "torchvision>=0.11",
         "tqdm>=4.60",
         "yacs>=0.1.8",
-        # Later releases would move FederatedScope's protobuf 3.19.4 and scipy 1.7.3, or fail
+        # Later releases would move FederatedScope's protobuf, scipy and numpy, or fail
         # beside them. These older ones need numpy 1.
         "ConfigSpace<0.7; python_version < '3.10'",
+        "contourpy<1.3; python_version < '3.10'",
+        "matplotlib<3.9; python_version < '3.10'",
         "numpy<2; python_version < '3.10'",
         "ray[tune]<2.49; python_version < '3.10'",
         "statsmodels<0.14.2; python_version < '3.10'",
+        "tensorboardX<2.6.1; python_version < '3.10'",
     ],
     extras_require=runpy.run_path(str(HERE / "fs_stepwise/extras.py"))["EXTRAS"],
 )

@@ -22,6 +22,7 @@ TARGETS = X @ np.arange(5.0) + 1
 CLASSES = (X[:, 0] > X[:, 1]).astype(int)
 PARTS = [np.arange(first, first + 100) for first in range(0, 400, 100)]
 RATES = {LR: {"type": "float", "lower": 1e-4, "upper": 10.0, "log": True}}
+predicts = pytest.mark.skipif(torch.__version__ < "1.13", reason="predicting needs torch 1.13")
 
 
 @pytest.fixture(autouse=True)
@@ -169,6 +170,7 @@ def test_the_flower_strategy_tunes_in_flowers_own_server(monkeypatch):
     del sys.modules["flower_strategy"]
 
 
+@predicts
 def test_new_rows_are_prepared_as_the_training_rows_were(tmp_path, capsys):
     table = pd.DataFrame({"Größe": 1e4 + 900 * X[:, 0], "kind": np.where(X[:, 1] > 0, "A", "b")})
     labels = np.where((X[:, 0] > 0) & (X[:, 1] > 0), "Yes", "=no")
@@ -192,6 +194,7 @@ def test_new_rows_are_prepared_as_the_training_rows_were(tmp_path, capsys):
         predict(folder, [{"Größe": "tall", "kind": "a"}])
 
 
+@predicts
 def test_a_run_on_arrays_predicts_arrays(tmp_path):
     folder, _ = run_digits(tmp_path)
     digits = load_digits()
@@ -200,6 +203,7 @@ def test_a_run_on_arrays_predicts_arrays(tmp_path):
         predict(folder, X)
 
 
+@predicts
 def test_a_folder_of_images_by_client_and_class(tmp_path):
     generator = np.random.default_rng(0)
     for number in range(120):

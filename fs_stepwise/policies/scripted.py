@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from fs_stepwise.federation.feedback import Feedback
@@ -58,14 +58,16 @@ class Course:
         self.model = turn.merge(self.model, outcomes[0])
 
 
-class PerClient(Course):
+class PerClient(Course, ABC):
     """Each client trains with a setting of its own, and reports its loss afterwards."""
 
+    @abstractmethod
     def values_for(self, clients: Sequence[int]) -> list[Values]:
-        raise NotImplementedError
+        """Return this round's setting for each of them."""
 
+    @abstractmethod
     def learn(self, outcomes: Sequence[Outcome]) -> None:
-        raise NotImplementedError
+        """Take their outcomes, in the same order."""
 
     def requests(self, turn: Turn, before: bool) -> list[Request]:
         clients = turn.participants(self.model, self.base.tuned(self.values))
