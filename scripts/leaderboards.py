@@ -44,16 +44,16 @@ def make(name, root, workers):
             sys.exit(1)
 
 
-def ranked(name):
+def ranked(name, by="rounds"):
     folder = ROOT / "leaderboard" / name
-    runs = ranking.ranked(read_runs(folder), read_board(folder))
+    runs = ranking.ranked(read_runs(folder), {**read_board(folder), "rank_by": by})
     return runs.assign(held_out=~runs.task.isin([*DEVELOPMENT, "cnn/femnist"]))
 
 
 def standings():
     rows = []
-    for name in BOARDS:
-        runs = ranked(name)
+    for name, by in (*((name, "rounds") for name in BOARDS), ("raw", "seconds")):
+        runs = ranked(name, by)
         for label, own in (
             ("all", runs),
             ("held out", runs[runs.held_out]),
@@ -61,7 +61,7 @@ def standings():
         ):
             for measure, split in (("rank", "validation"), ("test_rank", "test")):
                 row = {
-                    "Board": f"{name} ({runs.optimizer.nunique()})",
+                    "Board": f"{name}{', by seconds' * (by == 'seconds')} ({runs.optimizer.nunique()})",
                     "Tasks": label,
                     "Loss": split,
                 }

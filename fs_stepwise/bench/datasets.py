@@ -21,6 +21,8 @@ SEED = 12345
 ALPHA = 0.5
 SMALLEST_CLIENT = 10
 BERT = "google/bert_uncased_L-2_H-128_A-2"
+# OpenML marks these columns of `segment` as not to be used.
+_IGNORED = ("region.centroid.col", "region.centroid.row", "region.pixel.count")
 # Training nodes for each class, and validation nodes. The rest are for testing.
 _GRAPH_SPLITS = {"cora": (232, 542), "citeseer": (332, 665), "pubmed": (3943, 3943)}
 # The folder, the columns of sentence and label, and the lines of header.
@@ -29,16 +31,21 @@ _GLUE = {"cola": ("CoLA", 3, 1, 0), "sst2": ("SST-2", 0, 1, 1)}
 
 def load_task_data(task: BenchTask, root: Path) -> FederatedData:
     loaders = {"gcn": _graph, "bert": _sentences, "cnn": _images}
-    return loaders.get(task.model, _table)(task, root)
+    data = loaders.get(task.model, _table)(task, root)
+    if data.y.max() >= task.classes:
+        raise StepwiseError(f"{task.name} has {task.classes} classes, but {root} gives it more")
+    return data
 
 
 def _table(task: BenchTask, root: Path) -> FederatedData:
     """Nothing is scaled, and a category is its place in the declared order."""
     path = downloads.openml_file(root, task.data.removesuffix("@openml"))
-    values = np.array(load_arff(path, encode_nominal=True)["data"], np.float32)
-    if values.ndim != 2 or values.shape[1] <= task.features or not np.isfinite(values).all():
-        raise StepwiseError(f"{path} must have {task.features} features and no missing value")
-    x, y = values[:, -1 - task.features : -1], values[:, -1].astype(int)
+    content = load_arff(path, encode_nominal=True)
+    values = np.array(content["data"], np.float32)
+    if values.ndim != 2 or values.shape[1] < 2 or not np.isfinite(values).all():
+        raise StepwiseError(f"{path} must have rows of features and a class, with nothing missing")
+    used = [name.replace("-", ".") not in _IGNORED for name, _ in content["attributes"][:-1]]
+    x, y = values[:, :-1][:, used], arrays.class_numbers(values[:, -1])[0]
     split = partition.draw_splits(np.zeros(len(y), int), (0.8, 0.1, 0.1), None, SEED)
     return FederatedData.assemble(x, y, split, _lda(task, y, split), task.classes, {})
 
