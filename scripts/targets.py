@@ -19,8 +19,8 @@ SIZES = {
 }
 CONSTANTS = {
     "train.local_update_steps": (1, 3),
-    "train.optimizer.lr": (0.03, 0.1, 0.01),
-    "train.optimizer.weight_decay": (1e-3, 1e-5),
+    "train.optimizer.lr": (0.1, 0.03, 0.01),
+    "train.optimizer.weight_decay": (1e-5, 1e-3),
 }
 
 
