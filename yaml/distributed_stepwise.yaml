@@ -1,4 +1,4 @@
-# One server and five clients over gRPC, on loopback. scripts/distributed.py starts them all.
+# One server and five clients over gRPC, on loopback. scripts/start_distributed.py starts them all.
 # A client adds distribute.client_port and distribute.data_idx; the server, distribute.role server.
 seed: 1
 federate:

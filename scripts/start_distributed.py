@@ -1,6 +1,6 @@
 """Start a FederatedScope server and its clients as processes on this machine, on loopback.
 
-    python scripts/distributed.py CHECKOUT [--clients 5] [--cfg FILE] [KEY VALUE ...]
+    python scripts/start_distributed.py CHECKOUT [--clients 5] [--cfg FILE] [KEY VALUE ...]
 
 CHECKOUT is a FederatedScope checkout after `fs-stepwise link`. The exit code is the server's.
 """
