@@ -2,6 +2,7 @@
 
     python scripts/targets.py --data-root DIR constants    # about 70 CPU minutes
     python scripts/targets.py --data-root DIR femnist cifar10
+    python scripts/targets.py --data-root DIR precision --seeds 1 2 3
 
 All runs are synchronous and in the small set-up, with `stepwise.precision auto`.
 """
@@ -26,7 +27,7 @@ CONSTANTS = {
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("parts", nargs="+", choices=("constants", *SIZES))
+    arguments.add_argument("parts", nargs="+", choices=("constants", "precision", *SIZES))
     arguments.add_argument("--seeds", type=int, nargs="+", default=[1])
     arguments.add_argument("--outdir", type=Path, default=Path("exp"), help="for the run folders")
     arguments = arguments.parse_args()
@@ -34,6 +35,11 @@ def main():
     for part in arguments.parts:
         if part in SIZES:
             cases[f"{part} auto"] = part, {}
+            continue
+        if part == "precision":
+            for precision in ("float32", "bfloat16"):
+                own = {"stepwise.precision": precision, "federate.total_round_num": 60}
+                cases[f"femnist {precision}"] = "femnist", {"stepwise.policy": "fixed", **own}
             continue
         for values in itertools.product(*CONSTANTS.values()):
             name = "femnist epochs {} rate {} decay {}".format(*values)

@@ -12,7 +12,7 @@ from conftest import ROOT, events_of
 from host import linked_copy, needs_federatedscope
 
 sys.path.append(str(ROOT / "scripts"))
-import distributed
+import start_distributed as distributed
 
 pytestmark = needs_federatedscope
 SLOW = """
