@@ -50,6 +50,12 @@ def moved(space: Space, values: Values, key: str, direction: int, size: float = 
     return {**values, key: space[key].step(values[key], sign, size * (LR_STEP if key == LR else 1))}
 
 
+def moves(space: Space, values: Values, direction: int) -> dict[str, Values]:
+    """Return each such move that there is room for, by its key."""
+    found = {key: moved(space, values, key, direction) for key in space.movable}
+    return {key: other for key, other in found.items() if other != values}
+
+
 def annealed(space: Space, values: Values, progress: float) -> Values:
     """Cool the rate. What its range does not allow is taken from the local steps."""
     if progress <= ANNEAL_FROM or LR not in values:

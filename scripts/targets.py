@@ -1,18 +1,23 @@
 """`auto` on images, beside constant settings that each get its whole budget.
 
     python scripts/targets.py --data-root DIR constants    # about 70 CPU minutes
-    python scripts/targets.py --data-root DIR femnist cifar10
+    python scripts/targets.py --data-root DIR femnist cifar10 no_duels
     python scripts/targets.py --data-root DIR precision --seeds 1 2 3
 
 All runs are synchronous and in the small set-up, with `stepwise.precision auto`.
 """
 
 import itertools
+import math
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from common import SMALL, Results, parser, print_table, run_preset, spread
 
+from fs_stepwise.policies import auto
+
+NO_DUELS = "femnist auto without duels"
 SYNCHRONOUS = {**SMALL, "stepwise.groups": 1, "stepwise.precision": "auto", "eval.freq": 10}
 SIZES = {
     "femnist": {"federate.total_round_num": 300},
@@ -27,7 +32,9 @@ CONSTANTS = {
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("parts", nargs="+", choices=("constants", "precision", *SIZES))
+    arguments.add_argument(
+        "parts", nargs="+", choices=("constants", "precision", "no_duels", *SIZES)
+    )
     arguments.add_argument("--seeds", type=int, nargs="+", default=[1])
     arguments.add_argument("--outdir", type=Path, default=Path("exp"), help="for the run folders")
     arguments = arguments.parse_args()
@@ -35,6 +42,9 @@ def main():
     for part in arguments.parts:
         if part in SIZES:
             cases[f"{part} auto"] = part, {}
+            continue
+        if part == "no_duels":
+            cases[NO_DUELS] = "femnist", {}
             continue
         if part == "precision":
             for precision in ("float32", "bfloat16"):
@@ -51,7 +61,10 @@ def main():
             folder = arguments.outdir / f"{name} {seed}".replace(" ", "_")
             values = {**SYNCHRONOUS, **SIZES[data], **own, "seed": seed}
             measure = partial(run_preset, arguments.data_root, data, folder, values)
-            runs.append(results.get(measure, case=name, seed=seed))
+            with mock.patch.object(
+                auto, "STALLED", -math.inf if name == NO_DUELS else auto.STALLED
+            ):
+                runs.append(results.get(measure, case=name, seed=seed))
         accuracy, loss = ([run[key] for run in runs] for key in ("test_acc", "val_loss"))
         rows.append([name, spread(accuracy, scale=100), spread(loss, ".3f")])
     print_table(["Run", "Test accuracy, %", "Validation loss"], rows)

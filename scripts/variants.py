@@ -50,6 +50,7 @@ ABLATION = [
     ("auto", "the searcher's proposals", {"policies.screen.PROPOSALS": 0}, ("R",)),
     ("auto", "the race", {"policies.auto.RUNNERS": 1}, ("R",)),
     ("auto", "a heat longer than a round", {"optimisers.climb.HEAT": 1e-9}, ("3R",)),
+    ("auto", "duels", {"policies.auto.STALLED": -math.inf}, ("R",)),
     ("auto", "the guard", {"policies.guard.HARM": math.inf}, ("R",)),
     ("auto", "pausing", {"optimisers.climb.PACE": 0.0}, ("3R",)),
     ("paper", "nothing", {}, ("R",)),

@@ -2,31 +2,38 @@
 
 1. Screen: clients probe many settings from the initial weights, which moves no model.
 2. Race: the best few train side by side, and half are dropped at a time.
-3. Guard: a round that ruins the model is undone. The rate is annealed as the budget ends.
+3. Duel: when the leader stops improving, it meets a challenger that the probes suggest.
+4. Guard: a round that ruins the model is undone. The rate is annealed as the budget ends.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from fs_stepwise.effort import annealed
+from fs_stepwise import effort
+from fs_stepwise.effort import annealed, moves
 from fs_stepwise.federation.turn import Outcome, Policy, Steps, Turn
 from fs_stepwise.policies.guard import Guard
 from fs_stepwise.policies.race import SLACK, Runner, Tally
 from fs_stepwise.policies.screen import Screen
 from fs_stepwise.searchers import Searcher
 from fs_stepwise.setting import LR, Setting
+from fs_stepwise.space import Values
 
 # Screening stops at this share of the budget, which only very short runs reach.
 SCREEN_ENDS = 0.3
 # The race has at most this many runners, and gets this share of what is left.
 RUNNERS = 3
 RACE_SHARE = 0.15
-LONGEST_RUNG = 5
+# The leader's progress is looked at after this share of the budget, or after these rounds.
+REST_SHARE = 0.06
+LEAST_REST = 10
+# If its loss has fallen by less than this share since the last look, it is challenged.
+STALLED = 0.0
+DUEL_ROUNDS = 3
 # Clients that must find fault with a model, or diverge, before a round is undone.
 WITNESSES = 3
-# The rate is then multiplied by this.
-RETREAT = 0.5
 # Probes are costly and their noise is paired, so in a grouped run this share of a cohort is enough.
 PROBED_SHARE = 0.5
 
@@ -43,6 +50,9 @@ class Auto(Policy):
         self._until = 0.0
         """Rounds that each runner has yet to be given before that comparison is made."""
         self._rung = 0.0
+        self._stalled = False
+        self._direction = -1
+        """Whether the next challenger is to be bolder or gentler than the leader."""
 
     def turn(self, turn: Turn) -> Steps:
         if self.current(turn, self._screen.shape).age >= turn.horizon:
@@ -55,7 +65,7 @@ class Auto(Policy):
             yield from self._probe(turn)
             return
         if len(self._runners) > 1 and turn.left < turn.share * (1.5 * len(self._runners) + 1):
-            self._keep(self._runners[:1])
+            self._keep(self._runners[:1], turn)
         if len(self._runners) > 1 and self._until < SLACK:
             yield from self._judge(turn)
         if len(self._runners) == 1 or self._until >= SLACK:
@@ -76,7 +86,7 @@ class Auto(Policy):
         finalists = self._screen.finalists(max(1, min(RUNNERS, int(budget / 2.5))))
         self._rung = budget / max(1, math.ceil(math.log2(len(finalists))))
         self._guard.safe = start
-        self._keep([Runner(values, start) for values in finalists])
+        self._keep([Runner(values, start) for values in finalists], turn)
 
     def _judge(self, turn: Turn) -> Steps:
         runners, tally = self._runners, self._tally
@@ -89,24 +99,36 @@ class Auto(Policy):
         turn.note(
             "race", candidates=[runner.values for runner in runners], losses=losses, kept=kept
         )
-        self._keep([runners[index] for index in kept])
+        self._keep([runners[index] for index in kept], turn)
 
-    def _keep(self, runners: list[Runner]) -> None:
-        self._runners, self._tally = runners, Tally()
-        self.model, self.setting = runners[0].model, self._base.tuned(runners[0].values)
-        self._until = max(1, min(LONGEST_RUNG, int(self._rung / len(runners))))
+    def _keep(self, runners: list[Runner], turn: Turn) -> None:
+        self._runners, self._tally, self._stalled = runners, Tally(), False
+        self.model = runners[0].model
+        self._recommend(turn)
+        alone = len(runners) == 1
+        self._until = _rest(turn) if alone else max(1, min(5, int(self._rung / len(runners))))
+
+    def _recommend(self, turn: Turn) -> None:
+        """Late settings suit a trained model only, so they make poor constants."""
+        if turn.progress < 0.5 or self.setting is self._base:
+            self.setting = self._base.tuned(self._runners[0].values)
 
     def _train(self, turn: Turn) -> Steps:
-        runners = self._runners
-        undone = [runner.undone for runner in runners]
+        runners, tally = self._runners, self._tally
+        alone = len(runners) == 1
+        values, undone = runners[0].values, [runner.undone for runner in runners]
+        scouting = alone and self._until < SLACK and self._has_stalled(turn)
+        probes = moves(self._space, values, self._direction) if scouting else {}
         self._until -= turn.share
-        outcomes = yield [
-            turn.train(r.model, self._annealed(r, turn), before=len(runners) == 1) for r in runners
-        ]
+        settings = tuple(map(self._base.tuned, probes.values()))
+        details = {"before": alone, "after": bool(probes), "probes": settings}
+        outcomes = yield [turn.train(r.model, self._annealed(r, turn), **details) for r in runners]
         for runner, before, outcome in zip(runners, undone, outcomes):
             if runner.undone == before:  # or it started from a model that was rejected since
                 self._advance(runner, outcome, turn)
         self.model = self._runners[0].model
+        if scouting and tally is self._tally:
+            self._scout(values, probes, outcomes[0], turn)
 
     def _advance(self, runner: Runner, outcome: Outcome, turn: Turn) -> None:
         sound = self._guard.approves(outcome.request.model, outcome.before, turn.share)
@@ -121,14 +143,50 @@ class Auto(Policy):
         if not sound:
             runner.model = self._guard.safe
         runner.undone += 1
-        runner.values = self._space.scaled(runner.values, LR, RETREAT)
+        runner.values = moves(self._space, runner.values, -1).get(LR, runner.values)
         self._tally, self._until = Tally(), max(self._until, 1)
-        if turn.progress < 0.5:  # a rate that only a trained model needs makes a poor constant
-            self.setting = self._base.tuned(self._runners[0].values)
+        self._recommend(turn)
         turn.note(
             "undo", model=outcome.request.model.id, loss=outcome.before.mean, values=runner.values
         )
 
+    def _has_stalled(self, turn: Turn) -> bool:
+        """Gentler training looks better at once and loses later, so a falling loss is let be."""
+        if not self._stalled:
+            falling = self._guard.gain_since_asked() >= STALLED
+            self._stalled = (
+                not falling and self._progress(self._runners[0], turn) < effort.ANNEAL_FROM
+            )
+            self._until = 0 if self._stalled else _rest(turn)
+        return self._stalled
+
+    def _scout(
+        self, values: Values, probes: dict[str, Values], outcome: Outcome, turn: Turn
+    ) -> None:
+        """Add up the probes' evidence, and start a duel if any move looks better."""
+        tally = self._tally
+        tally.add([outcome.after, *outcome.probes], turn.share)
+        if not tally.covers(PROBED_SHARE):
+            return
+        (leader,), challenger = self._runners, _combined(values, probes, tally.losses())
+        self._direction *= -1
+        self._keep([leader], turn)
+        if challenger != values:
+            self._runners, self._until = [leader, Runner(challenger, leader.model)], DUEL_ROUNDS
+
     def _annealed(self, runner: Runner, turn: Turn) -> Setting:
-        progress = max(turn.progress, runner.model.age / turn.horizon)
-        return self._base.tuned(annealed(self._space, runner.values, progress))
+        return self._base.tuned(annealed(self._space, runner.values, self._progress(runner, turn)))
+
+    @staticmethod
+    def _progress(runner: Runner, turn: Turn) -> float:
+        return max(turn.progress, runner.model.age / turn.horizon)
+
+
+def _combined(values: Values, probes: dict[str, Values], losses: Sequence[float]) -> Values:
+    """Make every move whose probe beat `values`, whose own loss comes first in `losses`."""
+    helped = [key for key, loss in zip(probes, losses[1:]) if loss < losses[0]]
+    return {**values, **{key: probes[key][key] for key in helped}}
+
+
+def _rest(turn: Turn) -> float:
+    return max(LEAST_REST, round(REST_SHARE * turn.budget))

@@ -1,4 +1,4 @@
-"""Watching the leader's loss, which comes free with each round, for harm."""
+"""Watching the leader's loss, which comes free with each round, for harm and for progress."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Guard:
 
     def __init__(self) -> None:
         self._last: dict[int, float] = {}
+        self._changes: dict[int, float] = {}
+        """Each client's loss at the last `gain_since_asked`, if it has reported since."""
         self._level = math.inf
         self._heard = 0.0
 
@@ -40,6 +42,8 @@ class Guard:
         doubt = 1 + FEW_SAMPLES / feedback.weight + (1 - share)
         if not feedback.mean < Feedback(limits, feedback.counts).mean * doubt + 1e-3:
             return model is self.safe
+        for client in feedback.losses:
+            self._changes.setdefault(client, last.get(client, math.nan))
         last.update(feedback.losses)
         self._heard = min(self._heard + share, MEMORY)
         known = level if level < math.inf else 0.0
@@ -47,3 +51,13 @@ class Guard:
         if model.step >= self.safe.step:
             self.safe = model
         return True
+
+    def gain_since_asked(self) -> float:
+        """Return the share by which the same clients' losses have fallen since the last call.
+
+        It is infinite if none of them has reported twice.
+        """
+        earlier = {client: loss for client, loss in self._changes.items() if not math.isnan(loss)}
+        self._changes = {}
+        before = sum(earlier.values())
+        return 1 - sum(map(self._last.__getitem__, earlier)) / before if before > 0 else math.inf
