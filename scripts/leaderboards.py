@@ -54,6 +54,7 @@ def standings():
     rows = []
     for name, by in (*((name, "rounds") for name in BOARDS), ("raw", "seconds")):
         runs = ranked(name, by)
+        title = f"{name}{', by seconds' * (by == 'seconds')} ({runs.optimizer.nunique()})"
         for label, own in (
             ("all", runs),
             ("held out", runs[runs.held_out]),
@@ -61,7 +62,7 @@ def standings():
         ):
             for measure, split in (("rank", "validation"), ("test_rank", "test")):
                 row = {
-                    "Board": f"{name}{', by seconds' * (by == 'seconds')} ({runs.optimizer.nunique()})",
+                    "Board": title,
                     "Tasks": label,
                     "Loss": split,
                 }
