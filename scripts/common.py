@@ -91,7 +91,8 @@ def machine():
 
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    return f"{names[0] if names else platform.processor()}, torch {torch.__version__}"
+    name = names[0] if names else platform.processor()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), torch {torch.__version__}"
 
 
 def spread(values, form=".2f", scale=1):
