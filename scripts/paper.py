@@ -49,8 +49,8 @@ def curves(runs):
             plot.fill_between(rounds, lines.min(0), lines.max(0), alpha=0.15)
         plot.set(xlabel="rounds charged", title="{}, {} clients".format(*case))
     axes[0].set_ylabel("validation accuracy, %")
-    axes[-1].legend()
-    figure.subplots_adjust(top=0.9)
+    axes[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    figure.subplots_adjust(top=0.9, right=0.82)
     return figure
 
 
