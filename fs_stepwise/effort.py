@@ -16,6 +16,11 @@ LR_STEP = 0.3
 # From this share of training on, the rate falls in a straight line to this share of itself.
 ANNEAL_FROM = 0.7
 ANNEAL_TO = 0.03
+# Against overfitting, a regulariser goes this share of the way to the top of its range, but at
+# most this many low-fidelity steps, or to the next of its choices.
+CURE = 0.65
+CURE_STEPS = 3
+_REGULARISERS = ("weight_decay", "dropout")
 # Raising these makes training gentler; raising any other makes it bolder.
 _GENTLE = ("weight_decay", "batch_size", "dropout", "mu")
 
@@ -54,6 +59,17 @@ def moves(space: Space, values: Values, direction: int) -> dict[str, Values]:
     """Return each such move that there is room for, by its key."""
     found = {key: moved(space, values, key, direction) for key in space.movable}
     return {key: other for key, other in found.items() if other != values}
+
+
+def regularised(space: Space, values: Values) -> Values:
+    """Return `values` with more regularisation and a local step less, if there is room for more."""
+    raised = dict(values)
+    for key in space.varying:
+        if FIELDS.get(key) in _REGULARISERS:
+            dimension, unit = space[key], space[key].to_unit(values[key])
+            far = dimension.from_unit(unit + CURE * (1 - unit))
+            raised[key] = min(far, dimension.step(values[key], +1, CURE_STEPS))
+    return moved(space, raised, STEPS, -1) if raised != values and STEPS in space else raised
 
 
 def annealed(space: Space, values: Values, progress: float) -> Values:

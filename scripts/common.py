@@ -1,11 +1,13 @@
 """What the experiment scripts share: workloads, resumable results and tables."""
 
 import argparse
+import contextlib
 import json
 import platform
 import re
 import statistics
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "docs" / "results"
@@ -21,7 +23,7 @@ OPENML = {
 # The tasks on which the policies were developed, with digits and FEMNIST. The rest are held out.
 DEVELOPMENT = [
     *(f"{model}/{number}@openml" for model in ("lr", "mlp") for number in (31, 53, 146821)),
-    "gcn/cora",
+    *("gcn/cora", "gcn/citeseer"),
 ]
 # The small set-up for image experiments on a few CPU cores.
 SMALL = {"model.hidden": 128, "stepwise.space": "paper_small", "use_gpu": False}
@@ -64,6 +66,15 @@ def run_preset(root, name, folder, overrides):
         load_config(preset, {"eval.split": ["val"], **paths, **place, **quiet, **overrides})
     )
     return {key: result[key] for key in KEPT}
+
+
+@contextlib.contextmanager
+def changed(changes):
+    """Replace constants of the package, given by dotted name, for a while."""
+    with contextlib.ExitStack() as patches:
+        for constant, value in changes.items():
+            patches.enter_context(mock.patch(f"fs_stepwise.{constant}", value))
+        yield
 
 
 class Results:

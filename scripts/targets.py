@@ -11,13 +11,11 @@ import itertools
 import math
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
-from common import SMALL, Results, parser, print_table, run_preset, spread
+from common import SMALL, Results, changed, parser, print_table, run_preset, spread
 
-from fs_stepwise.policies import auto
-
-NO_DUELS = "femnist auto without duels"
+NO_DUELS = "femnist auto without duels or going back"
+UNCHALLENGED = {"policies.auto.STALLED": -math.inf, "policies.peak.RISE": math.inf}
 SYNCHRONOUS = {**SMALL, "stepwise.groups": 1, "stepwise.precision": "auto", "eval.freq": 10}
 SIZES = {
     "femnist": {"federate.total_round_num": 300},
@@ -61,9 +59,7 @@ def main():
             folder = arguments.outdir / f"{name} {seed}".replace(" ", "_")
             values = {**SYNCHRONOUS, **SIZES[data], **own, "seed": seed}
             measure = partial(run_preset, arguments.data_root, data, folder, values)
-            with mock.patch.object(
-                auto, "STALLED", -math.inf if name == NO_DUELS else auto.STALLED
-            ):
+            with changed(UNCHALLENGED if name == NO_DUELS else {}):
                 runs.append(results.get(measure, case=name, seed=seed))
         accuracy, loss = ([run[key] for run in runs] for key in ("test_acc", "val_loss"))
         rows.append([name, spread(accuracy, scale=100), spread(loss, ".3f")])

@@ -4,14 +4,12 @@ python scripts/variants.py --data-root DIR rivals      # chooses the rivals' own
 python scripts/variants.py --data-root DIR ablation    # `auto` without each of its parts
 """
 
-import contextlib
 import math
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pandas as pd
-from common import DEVELOPMENT, ROOT, Results, parser, print_table, spread
+from common import DEVELOPMENT, ROOT, Results, changed, parser, print_table, spread
 from noise import measure as measure_runs
 
 from fs_stepwise.bench.board import read_runs
@@ -51,20 +49,13 @@ ABLATION = [
     ("auto", "the race", {"policies.auto.RUNNERS": 1}, ("R",)),
     ("auto", "a heat longer than a round", {"optimisers.climb.HEAT": 1e-9}, ("3R",)),
     ("auto", "duels", {"policies.auto.STALLED": -math.inf}, ("R",)),
+    ("auto", "going back", {"policies.peak.RISE": math.inf}, ("R",)),
     ("auto", "the guard", {"policies.guard.HARM": math.inf}, ("R",)),
     ("auto", "pausing", {"optimisers.climb.PACE": 0.0}, ("3R",)),
     ("paper", "nothing", {}, ("R",)),
     ("paper", "probes", {"space.Space.movable": []}, ("R",)),
     ("paper", "global feedback", {"policies.paper.blend": lambda local, *_: local}, ("R",)),
 ]
-
-
-@contextlib.contextmanager
-def changed(changes):
-    with contextlib.ExitStack() as patches:
-        for constant, value in changes.items():
-            patches.enter_context(mock.patch(f"fs_stepwise.{constant}", value))
-        yield
 
 
 def run_variant(root, name, changes, tasks, budgets, mode="raw"):

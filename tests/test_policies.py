@@ -10,8 +10,8 @@ from fs_stepwise.federation.devices import slowness
 from fs_stepwise.federation.jobs import Evaluate, Merge, Train
 from fs_stepwise.options import RIVALS
 from fs_stepwise.policies.paper import LATEST_ROUNDS, blend
-from fs_stepwise.setting import LR, PARTICIPATION
-from fs_stepwise.space import Choices, Space
+from fs_stepwise.setting import LR, PARTICIPATION, WEIGHT_DECAY
+from fs_stepwise.space import Choices, Range, Space
 
 
 def test_paper_probes_each_hyperparameter_at_its_next_candidate():
@@ -104,6 +104,41 @@ def test_auto_undoes_a_round_that_ruins_the_model():
     backend, events = simulate(run, backend=Ruinous([0.0] * 12))
     assert max(map(abs, backend.values.values())) < 1
     assert [event["event"] for event in events].count("undo") == 1
+
+
+DECAYED = Space({LR: Choices((0.02,)), WEIGHT_DECAY: Range(1e-5, 0.1, log=True)})
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_auto_goes_back_and_regularises_a_model_that_overfits(groups):
+    class Overfitting(Parabola):
+        """On its way from 30 to 0, a model passes the best point, 10. Decay holds it back."""
+
+        def train(self, job):
+            self.centres = [10 * min(1, job.setting.weight_decay / 0.01)] * 12
+            return super().train(job)
+
+        def losses(self, job, points):
+            return [1 + (w - 10) ** 2 for w in points]
+
+    run = coordinator("auto", groups=groups, budget=200, space=DECAYED)
+    run.policy._screen.wave = []  # or the searcher's proposals might find the decay
+    backend, events = simulate(run, backend=Overfitting([0.0] * 12))
+    first = next(event for event in events if event["event"] == "overfit")
+    assert first["back_to"] < first["model"]
+    assert first["values"][WEIGHT_DECAY] > 1e-3
+    assert first["back_to"] in [
+        job.model for job in trains(backend) if job.setting.weight_decay > 1e-3
+    ]
+    assert backend.values[run.policy.model.id] == pytest.approx(10, abs=0.5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_is_not_taken_for_overfitting(seed):
+    noise = random.Random(seed)
+    run = coordinator("auto", clients=60, cohort=3, budget=300, seed=seed, space=DECAYED)
+    _, events = simulate(run, centres=[noise.gauss(0, 3) for _ in range(60)])
+    assert "overfit" not in [event["event"] for event in events]
 
 
 @pytest.mark.parametrize("policy", ["auto", "paper"])

@@ -3,7 +3,8 @@
 1. Screen: clients probe many settings from the initial weights, which moves no model.
 2. Race: the best few train side by side, and half are dropped at a time.
 3. Duel: when the leader stops improving, it meets a challenger that the probes suggest.
-4. Guard: a round that ruins the model is undone. The rate is annealed as the budget ends.
+4. Go back: a model that overfits is taken up again from before its best, and regularised.
+5. Guard: a round that ruins the model is undone. The rate is annealed as the budget ends.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ import math
 from collections.abc import Sequence
 
 from fs_stepwise import effort
-from fs_stepwise.effort import annealed, moves
-from fs_stepwise.federation.turn import Outcome, Policy, Steps, Turn
+from fs_stepwise.effort import annealed, moves, regularised
+from fs_stepwise.federation.turn import Handle, Outcome, Policy, Steps, Turn
 from fs_stepwise.policies.guard import Guard
+from fs_stepwise.policies.peak import Peak
 from fs_stepwise.policies.race import SLACK, Runner, Tally
 from fs_stepwise.policies.screen import Screen
 from fs_stepwise.searchers import Searcher
@@ -45,6 +47,8 @@ class Auto(Policy):
         self._screen = Screen(searcher)
         self._guard = Guard()
         self._runners: list[Runner] = []
+        self._peak: Peak | None = None
+        """The leader's, once the race is over."""
         self._tally = Tally()
         """The comparison under way. Turns that began under another one do not add to it."""
         self._until = 0.0
@@ -68,6 +72,8 @@ class Auto(Policy):
             self._keep(self._runners[:1], turn)
         if len(self._runners) > 1 and self._until < SLACK:
             yield from self._judge(turn)
+        if len(self._runners) == 1 and self._peak and self._peak.passed:
+            self._go_back(self._peak.model, turn)
         if len(self._runners) == 1 or self._until >= SLACK:
             yield from self._train(turn)
 
@@ -106,12 +112,25 @@ class Auto(Policy):
         self.model = runners[0].model
         self._recommend(turn)
         alone = len(runners) == 1
+        if alone and not self._peak:
+            self._peak = Peak(self.model)
         self._until = _rest(turn) if alone else max(1, min(5, int(self._rung / len(runners))))
 
     def _recommend(self, turn: Turn) -> None:
         """Late settings suit a trained model only, so they make poor constants."""
         if turn.progress < 0.5 or self.setting is self._base:
             self.setting = self._base.tuned(self._runners[0].values)
+
+    def _go_back(self, model: Handle, turn: Turn) -> None:
+        (leader,) = self._runners
+        values = regularised(self._space, leader.values)
+        if values == leader.values or self._progress(leader, turn) >= effort.ANNEAL_FROM:
+            return
+        turn.note("overfit", model=leader.model.id, back_to=model.id, values=values)
+        leader.undone += 1  # so that the turns under way count for nothing
+        self._guard, self._peak = Guard(), None
+        self._guard.safe = model
+        self._keep([Runner(values, model)], turn)
 
     def _train(self, turn: Turn) -> Steps:
         runners, tally = self._runners, self._tally
@@ -135,6 +154,8 @@ class Auto(Policy):
         if sound and not outcome.diverged:
             runner.model = turn.merge(runner.model, outcome)
             runner.witnesses.clear()
+            if self._peak:
+                self._peak.observe(outcome.request.model, outcome.before, turn.share)
             return
         runner.witnesses.update(turn.clients)
         if len(runner.witnesses) < min(WITNESSES, len(outcome.before.counts)):
