@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from fs_stepwise.federation.schedule import ancestry
 from fs_stepwise.setting import FIELDS
 
+_SETBACKS = {"undo": "Rounds undone", "overfit": "Times that the model overfitted, and went back"}
+
 
 class Round(NamedTuple):
     rounds: float
@@ -32,7 +34,9 @@ class History:
         self.space = self.header["identity"]["stepwise.space"]
         self.evaluations = by_kind.get("evaluation", [])
         self.faults = Counter(fault["kind"] for fault in by_kind.get("fault", ()))
-        self.undone = len(by_kind.get("undo", ()))
+        self.setbacks = {
+            label: len(by_kind[kind]) for kind, label in _SETBACKS.items() if kind in by_kind
+        }
         jobs = {
             job["id"]: job for kind in ("create", "train", "merge") for job in by_kind.get(kind, ())
         }

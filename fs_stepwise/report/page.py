@@ -30,14 +30,14 @@ def write_report(
 
     history = History(events, result.get("best_round"))
     total = result.get("rounds") or max((entry.rounds for entry in history.rounds), default=0)
-    trouble = {**history.faults, **({"round undone": history.undone} if history.undone else {})}
     keys = facts(history.header["identity"])
     sections = {
         "Result": facts({label: result.get(key) for key, label in FIGURES.items()})
         or "<p>Not finished.</p>",
         "Recommended constant setting": facts(result.get("recommended", {})),
         **figures(history, total),
-        "Faults": facts(trouble),
+        "Setbacks": facts(history.setbacks),
+        "Faults": facts(history.faults),
         "Configuration": f"<details><summary>Every key</summary>{keys}</details>",
     }
     path = folder / "report.html"
