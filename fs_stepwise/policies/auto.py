@@ -73,7 +73,7 @@ class Auto(Policy):
         if len(self._runners) > 1 and self._until < SLACK:
             yield from self._judge(turn)
         if len(self._runners) == 1 and self._peak and self._peak.passed:
-            self._go_back(self._peak.model, turn)
+            self._go_back(*self._peak.start, turn)
         if len(self._runners) == 1 or self._until >= SLACK:
             yield from self._train(turn)
 
@@ -113,7 +113,7 @@ class Auto(Policy):
         self._recommend(turn)
         alone = len(runners) == 1
         if alone and not self._peak:
-            self._peak = Peak(self.model)
+            self._peak = Peak(self.model, runners[0].values)
         self._until = _rest(turn) if alone else max(1, min(5, int(self._rung / len(runners))))
 
     def _recommend(self, turn: Turn) -> None:
@@ -121,10 +121,9 @@ class Auto(Policy):
         if turn.progress < 0.5 or self.setting is self._base:
             self.setting = self._base.tuned(self._runners[0].values)
 
-    def _go_back(self, model: Handle, turn: Turn) -> None:
-        (leader,) = self._runners
-        values = regularised(self._space, leader.values)
-        if values == leader.values or self._progress(leader, turn) >= effort.ANNEAL_FROM:
+    def _go_back(self, model: Handle, earlier: Values, turn: Turn) -> None:
+        (leader,), values = self._runners, regularised(self._space, earlier)
+        if values == earlier or self._progress(leader, turn) >= effort.ANNEAL_FROM:
             return
         turn.note("overfit", model=leader.model.id, back_to=model.id, values=values)
         leader.undone += 1  # so that the turns under way count for nothing
@@ -155,7 +154,7 @@ class Auto(Policy):
             runner.model = turn.merge(runner.model, outcome)
             runner.witnesses.clear()
             if self._peak:
-                self._peak.observe(outcome.request.model, outcome.before, turn.share)
+                self._peak.observe(outcome.request.model, runner.values, outcome.before, turn.share)
             return
         runner.witnesses.update(turn.clients)
         if len(runner.witnesses) < min(WITNESSES, len(outcome.before.counts)):

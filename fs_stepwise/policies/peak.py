@@ -11,6 +11,7 @@ import numpy as np
 from fs_stepwise.federation.feedback import Feedback
 from fs_stepwise.federation.turn import Handle
 from fs_stepwise.policies.race import Tally
+from fs_stepwise.space import Values
 
 # Losses are compared in stretches of this many cohorts.
 STRETCH = 5
@@ -23,10 +24,10 @@ REMEMBERED = 100
 
 
 class Peak:
-    """Follows one line of models, and keeps the `model` with which its best stretch began."""
+    """Follows one line of models, and keeps the model and setting that `start` its best stretch."""
 
-    def __init__(self, model: Handle) -> None:
-        self.model = self._opening = model
+    def __init__(self, model: Handle, values: Values) -> None:
+        self.start = self._opening = model, values
         self.passed = False
         self._best = math.inf
         self._cohort = Tally()
@@ -34,7 +35,7 @@ class Peak:
         self._earlier: deque[float] = deque(maxlen=REMEMBERED)
         """The losses from the best stretch on."""
 
-    def observe(self, model: Handle, feedback: Feedback, share: float) -> None:
+    def observe(self, model: Handle, values: Values, feedback: Feedback, share: float) -> None:
         """Take the loss of `model` from a `share` of a cohort."""
         if not feedback.losses:
             return
@@ -44,11 +45,11 @@ class Peak:
             self._cohort = Tally()
         if len(self._stretch) == STRETCH:
             self._judge()
-            self._stretch, self._opening = [], model
+            self._stretch, self._opening = [], (model, values)
 
     def _judge(self) -> None:
         if (level := statistics.median(self._stretch)) < self._best:
-            self._best, self.model = level, self._opening
+            self._best, self.start = level, self._opening
             self._earlier.clear()
         self._earlier += self._stretch
         # Differences take out the trend, which would pass for noise.
