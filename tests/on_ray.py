@@ -16,6 +16,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining  # noqa: E402
 
 from fs_stepwise import Trials, load_config, sweep  # noqa: E402
+from fs_stepwise.cli import main  # noqa: E402
 from fs_stepwise.trials.adapters import ray_trainable  # noqa: E402
 from fs_stepwise.trials.parallel import parallel_map  # noqa: E402
 
@@ -28,8 +29,11 @@ def dies_once(number):
     if number == 2 and not (FOLDER / "died").exists():
         (FOLDER / "died").touch()
         os._exit(1)
-    time.sleep(0.5)
-    return number, ray.get_runtime_context().get_node_id()
+    node, deadline = ray.get_runtime_context().get_node_id(), time.monotonic() + 120
+    (FOLDER / f"{node}.node").touch()
+    while len(list(FOLDER.glob("*.node"))) < 2 and time.monotonic() < deadline:
+        time.sleep(0.1)  # or a quick node might do all the work before the other has started
+    return number, node
 
 
 def check_sweeps(address):
@@ -40,6 +44,11 @@ def check_sweeps(address):
     settings = [{LR: 0.001 * n} for n in range(1, 70)]
     local, remote = sweep(CONFIG, settings, workers=1), sweep(CONFIG, settings, ray_address=address)
     pd.testing.assert_frame_equal(local, remote, check_exact=True)
+    boards = {"local": ["--workers", "1"], "remote": ["--ray", address]}
+    for name, where in boards.items():
+        chosen = ["--tasks", "gcn/cora", "--optimizers", "rs,halving", "--out", str(FOLDER / name)]
+        assert main(["leaderboard", *chosen, *where]) == 0
+    assert len({(FOLDER / name / "runs.csv").read_text() for name in boards}) == 1
 
 
 def fit(scheduler, rates):
@@ -69,7 +78,7 @@ def check_schedulers():
     )
     _, hopeless = fit(exploit, [0.1, 1e-6])
     assert hopeless.metrics["val_loss"] < 1.5
-    assert hopeless.metrics["training_iteration"] == 4
+    assert hopeless.metrics["done"]
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def optuna_objective(config: CfgNode) -> Callable[[optuna.Trial], float]:
         run = Trials(config, [values], engine=Engine(task))  # trials may run on several threads
         best = math.inf
         while run.round < options["federate.total_round_num"]:
-            loss = _advance(run)["val_loss"]
+            run.step()
+            loss = _scores(run)["val_loss"]
             best = min(best, loss)
             trial.report(loss, run.round)
             if trial.should_prune():
@@ -57,8 +58,10 @@ def ray_trainable(config: CfgNode) -> Any:
             self._run = Trials(config, [values], engine=Engine(task))
 
         def step(self) -> dict[str, Any]:
-            scores = _advance(self._run)
-            return {**scores, "done": self._run.round >= config.federate.total_round_num}
+            run, rounds = self._run, config.federate.total_round_num
+            if run.round < rounds:  # a scheduler may have cloned a run that had ended
+                run.step()
+            return {**_scores(run), "done": run.round >= rounds}
 
         def save_checkpoint(self, folder: str) -> None:
             self._run.save(folder)
@@ -73,8 +76,7 @@ def ray_trainable(config: CfgNode) -> Any:
     return tune.with_parameters(FederatedRun, task=task)
 
 
-def _advance(run: Trials) -> dict[str, float]:
-    run.step()
+def _scores(run: Trials) -> dict[str, float]:
     scores = {name: float(values[0]) for name, values in run.evaluate().items()}
     return {**scores, "val_loss": math.inf} if math.isnan(scores["val_loss"]) else scores
 
