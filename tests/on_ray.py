@@ -79,6 +79,15 @@ def check_schedulers():
     _, hopeless = fit(exploit, [0.1, 1e-6])
     assert hopeless.metrics["val_loss"] < 1.5
     assert hopeless.metrics["done"]
+    # It gets the other's checkpoint from round 2, or from round 4 if the other has ended by then.
+    assert hopeless.metrics["training_iteration"] in (3, 4)
+
+
+def check_a_trial_stops_at_its_budget():
+    trial = ray_trainable(CONFIG)({LR: 0.1})
+    results = [trial.train() for _ in range(5)]
+    assert [result["done"] for result in results] == [False, False, False, True, True]
+    assert results[2]["val_loss"] > results[3]["val_loss"] == results[4]["val_loss"]
 
 
 if __name__ == "__main__":
@@ -89,6 +98,7 @@ if __name__ == "__main__":
         check_sweeps(cluster.address)
         ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
         check_schedulers()
+        check_a_trial_stops_at_its_budget()
     finally:
         ray.shutdown()
         cluster.shutdown()
